@@ -1,0 +1,1 @@
+"""Small, lossless model files."""

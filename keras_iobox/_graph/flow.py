@@ -1,0 +1,168 @@
+"""What a layer's rule speaks through.
+
+Each channel of each tensor is a *slot*: a number. Rules pass slots on, make new ones, and tie
+together those that can only be removed together. A set of tied slots is one *unit*.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_iobox._graph.graph import Step, Value
+from keras_iobox._graph.probes import on_preactivation
+from keras_iobox._graph.readers import Reader
+
+
+class Channels(NamedTuple):
+    """The slots of a tensor, which lie along one axis, counted from the end."""
+
+    slots: np.ndarray
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Producer:
+    """A layer that makes units. Each fills `span` channels of `inner`'s pre-activations."""
+
+    layer: keras.Layer
+    slots: np.ndarray
+    inner: keras.Layer
+    axis: int = -1
+    span: int = 1
+
+    def tap(self, change: Callable[[Any], Any]) -> AbstractContextManager:
+        return on_preactivation(self.inner, change)
+
+
+class Carried(NamedTuple):
+    """A variable with one entry for each slot along `axis`."""
+
+    variable: keras.Variable
+    axis: int
+    slots: np.ndarray
+
+
+class Resized(NamedTuple):
+    """A layer whose config changes by `changes(width)` when `width` of `slots` remain."""
+
+    slots: np.ndarray
+    changes: Callable[[int], dict[str, Any]]
+
+
+@dataclass
+class Ledger:
+    """All that the rules have said of one model."""
+
+    channels: dict[Value, Channels] = field(default_factory=dict)
+    constant: list[bool] = field(default_factory=list)
+    ties: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    pins: list[tuple[np.ndarray, str]] = field(default_factory=list)
+    carried: dict[tuple[int, int], Carried] = field(default_factory=dict)
+    resized: dict[int, Resized] = field(default_factory=dict)
+    readers: dict[int, Reader] = field(default_factory=dict)
+    producers: dict[int, Producer] = field(default_factory=dict)
+
+
+class Flow:
+    """One call of one layer, as its rule sees it.
+
+    Any input that the rule does not ask for keeps its width, and so does any output that it
+    does not declare.
+    """
+
+    def __init__(self, ledger: Ledger, step: Step) -> None:
+        self.step = step
+        self.label = f"{type(step.operation).__name__} {step.operation.name!r}"
+        self.followed: set[Value] = set()
+        self._ledger = ledger
+
+    def channels(self, value: Value | None = None) -> Channels | None:
+        """The slots of an input, by default the first, along whichever axis has them."""
+        value = value or self.step.inputs[0]
+        self.followed.add(value)
+        return self._ledger.channels.get(value)
+
+    def input(self, axis: int = -1, value: Value | None = None) -> np.ndarray:
+        """The slots along `axis` of an input, by default the first."""
+        value = value or self.step.inputs[0]
+        channels = self.channels(value)
+        if channels is not None:
+            if channels.axis == from_end(axis, value):
+                return channels.slots
+            self.pin(channels.slots, f"{self.label} works along another axis")
+        slots = self.new(value.shape[axis] or 1)
+        self.pin(slots, f"{self.label} joins it to a tensor of fixed width")
+        return slots
+
+    def output(self, slots: np.ndarray, axis: int = -1) -> None:
+        """Declare the slots along `axis` of the first output."""
+        value = self.step.outputs[0]
+        if value.shape[axis] == len(slots):
+            self._ledger.channels[value] = Channels(slots, from_end(axis, value))
+        else:
+            self.pin(slots, f"{self.label} gives an output of unknown width")
+
+    def carry(self, variable: keras.Variable | None, slots: np.ndarray, axis: int = -1) -> None:
+        """Declare that `variable` loses its entry along `axis` with each of `slots`."""
+        if variable is None:
+            return
+        if variable.shape[axis] != len(slots):
+            raise ValueError(
+                f"The rule for {self.label} gave {len(slots)} slots for axis {axis} of "
+                f"{variable.path}, whose shape is {variable.shape}. Give one slot for each entry."
+            )
+        carried = Carried(variable, axis % variable.ndim, slots)
+        self.tie(
+            self._ledger.carried.setdefault((id(variable), carried.axis), carried).slots, slots
+        )
+
+    def resize(self, slots: np.ndarray, changes: Callable[[int], dict[str, Any]]) -> None:
+        """Declare how the layer's config changes with the number of `slots` that remain."""
+        earlier = self._ledger.resized.setdefault(id(self.step.operation), Resized(slots, changes))
+        self.tie(earlier.slots, slots)
+
+    def new(self, count: int, constant: Any = False) -> np.ndarray:
+        """New slots. `constant` marks those whose value provably ignores the model's input."""
+        first = len(self._ledger.constant)
+        self._ledger.constant.extend(np.broadcast_to(constant, count).tolist())
+        return np.arange(first, first + count)
+
+    def is_constant(self, slots: np.ndarray) -> np.ndarray:
+        return np.array([self._ledger.constant[slot] for slot in slots], bool)
+
+    def remark(self, slots: np.ndarray, constant: Any) -> np.ndarray:
+        """The same units in new slots, for a layer that changes which of them are constant."""
+        fresh = self.new(len(slots), constant)
+        self.tie(slots, fresh)
+        return fresh
+
+    def tie(self, slots: np.ndarray, others: np.ndarray) -> None:
+        """Declare that each of `slots` can only be removed with its match in `others`."""
+        if slots.shape == others.shape:
+            self._ledger.ties.append((slots.ravel(), others.ravel()))
+        else:
+            self.pin(np.append(slots, others), f"{self.label} is used at several widths")
+
+    def fold(self, slots: np.ndarray, parts: int) -> np.ndarray:
+        """Cut `slots` into equal parts, tie the parts together, and return one."""
+        rows = slots.reshape(parts, -1)
+        self.tie(rows, np.broadcast_to(rows[0], rows.shape))
+        return rows[0]
+
+    def pin(self, slots: np.ndarray, reason: str) -> None:
+        """Declare that `slots` must stay."""
+        self._ledger.pins.append((slots, reason))
+
+    def read(self, reader: Reader) -> None:
+        self._ledger.readers.setdefault(id(reader.layer), reader).steps.append(self.step)
+
+    def produce(self, producer: Producer) -> None:
+        self._ledger.producers.setdefault(id(producer.layer), producer)
+
+
+def from_end(axis: int, value: Value) -> int:
+    return axis % len(value.shape) - len(value.shape)

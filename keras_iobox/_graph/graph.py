@@ -1,0 +1,114 @@
+"""A model as one flat list of calls, with nested models unfolded."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from keras_iobox._keras_internals import as_function, graph_calls, graph_inputs
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor of the graph."""
+
+    shape: tuple[int | None, ...]
+    dtype: str
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    operation: Any
+    args: tuple
+    kwargs: dict[str, Any]
+    outputs: list[Value]
+
+    @property
+    def inputs(self) -> list[Value]:
+        leaves = keras.tree.flatten((self.args, self.kwargs))
+        return [leaf for leaf in leaves if isinstance(leaf, Value)]
+
+
+class Entry(keras.Operation):
+    """A tensor entering a nested model, which casts it. All calls of that model share this."""
+
+    def __init__(self, dtype: str) -> None:
+        super().__init__(name="entry")
+        self.dtype = dtype
+
+    def call(self, tensor: Any) -> Any:
+        same = keras.backend.standardize_dtype(tensor.dtype) == self.dtype
+        return tensor if same else keras.ops.cast(tensor, self.dtype)
+
+
+def entering(function: keras.Function, args: tuple, kwargs: dict[str, Any]) -> list[Any] | None:
+    """A nested model's call arguments in the order of its inputs, if they match one to one."""
+    given = args[0] if args else kwargs["inputs"]
+    if isinstance(given, dict) and not isinstance(function.input, dict):
+        given = [given.get(tensor.name) for tensor in function.inputs]
+    flat = keras.tree.flatten(given)
+    ranks = [len(tensor.shape) if hasattr(tensor, "shape") else None for tensor in flat]
+    return flat if ranks == [len(tensor.shape) for tensor in function.inputs] else None
+
+
+class Graph:
+    """The calls of a Sequential or Functional model. Any other model is a single opaque call."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._function = as_function(model)
+        self._entries: dict[int, Entry] = {}
+        self.steps: list[Step] = []
+        self.inputs: list[Value] = []
+        self.outputs: list[Value] = []
+        if self._function is not None:
+            self.inputs = [Value(tensor.shape, tensor.dtype) for tensor in self._function.inputs]
+            self.outputs = self._unfold(self._function, self.inputs)
+        self.consumers: dict[Value, list[Step]] = defaultdict(list)
+        for step in self.steps:
+            for value in step.inputs:
+                self.consumers[value].append(step)
+
+    def _unfold(self, function: keras.Function, inputs: list[Value]) -> list[Value]:
+        values = dict(zip(map(id, function.inputs), inputs, strict=True))
+        for operation, args, kwargs, outputs in graph_calls(function):
+            args, kwargs = keras.tree.map_structure(
+                lambda leaf: values.get(id(leaf), leaf), (args, kwargs)
+            )
+            nested = as_function(operation)
+            if nested is not None and (given := entering(nested, args, kwargs)):
+                entered = [self._enter(*pair) for pair in zip(nested.inputs, given, strict=True)]
+                results = self._unfold(nested, entered)
+            else:
+                results = [Value(tensor.shape, tensor.dtype) for tensor in outputs]
+                self.steps.append(Step(operation, args, kwargs, results))
+            values.update(zip(map(id, outputs), results, strict=True))
+        return [values[id(tensor)] for tensor in function.outputs]
+
+    def _enter(self, declared: keras.KerasTensor, given: Value) -> Value:
+        entry = self._entries.setdefault(id(declared), Entry(declared.dtype))
+        inside = Value(declared.shape, declared.dtype)
+        self.steps.append(Step(entry, (given,), {}, [inside]))
+        return inside
+
+    def feed(self, inputs: Any) -> dict[Value, Any]:
+        return dict(zip(self.inputs, graph_inputs(self._function, inputs), strict=True))
+
+    def advance(self, step: Step, tensors: dict[Value, Any]) -> None:
+        """Run one step on `tensors`, and drop those that no later step needs."""
+        args, kwargs = keras.tree.map_structure(
+            lambda leaf: tensors[leaf] if isinstance(leaf, Value) else leaf,
+            (step.args, step.kwargs),
+        )
+        results = keras.tree.flatten(step.operation(*args, **kwargs))
+        tensors.update(zip(step.outputs, results, strict=True))
+        for value in step.inputs:
+            if self.consumers[value][-1] is step and value not in self.outputs:
+                tensors.pop(value, None)
+
+    def finish(self, tensors: dict[Value, Any], start: int = 0) -> list[Any]:
+        """The outputs, from the tensors that are live before step number `start`."""
+        tensors = dict(tensors)
+        for step in self.steps[start:]:
+            self.advance(step, tensors)
+        return [tensors[value] for value in self.outputs]

@@ -1,0 +1,126 @@
+"""Finding a model's layers and kernels, and the ones that a `layers=` argument means."""
+
+import difflib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import keras
+
+from keras_iobox._keras_internals import child_layers
+
+LayerChoice: TypeAlias = (
+    str | keras.Layer | Iterable[str | keras.Layer] | Callable[[keras.Layer], bool] | None
+)
+
+# Users think of these as one layer, though their weights live in sublayers.
+COMPOUND = (
+    keras.layers.RNN,
+    keras.layers.MultiHeadAttention,
+    keras.layers.GroupQueryAttention,
+)
+# Offsets and scales can have several axes too, as an attention layer's biases do.
+_NOT_KERNELS = ("bias", "alpha", "beta", "gamma", "scale")
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """A layer, its path from the model, and the layers around it, outermost first."""
+
+    layer: keras.Layer
+    path: str
+    parents: tuple["Place", ...]
+
+    @property
+    def owner(self) -> keras.Layer:
+        """The layer that a user would name for this one's weights."""
+        around = (place.layer for place in self.parents)
+        return next((layer for layer in around if isinstance(layer, COMPOUND)), self.layer)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    name: str
+    variable: keras.Variable
+    place: Place
+
+
+def walk(model: keras.Layer) -> list[Place]:
+    """Every layer inside `model`, once, each before its own sublayers."""
+    seen, paths = {id(model)}, set()
+
+    def visit(parent: keras.Layer, parents: tuple[Place, ...]) -> Iterator[Place]:
+        for layer in child_layers(parent):
+            if id(layer) not in seen:
+                seen.add(id(layer))
+                path = f"{parents[-1].path}/{layer.name}" if parents else layer.name
+                while path in paths:
+                    path += "'"
+                paths.add(path)
+                yield (place := Place(layer, path, parents))
+                yield from visit(layer, (*parents, place))
+
+    return list(visit(model, ()))
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    inner = {id(weight) for child in child_layers(layer) for weight in child.weights}
+    return [weight for weight in layer.weights if id(weight) not in inner]
+
+
+def kernels(model: keras.Model) -> list[Kernel]:
+    """Every weight of two or more axes that is not an offset or a scale."""
+    found: dict[int, Kernel] = {}
+    names = set()
+    for place in [*walk(model), Place(model, model.name, ())]:
+        for index, variable in enumerate(own_weights(place.layer)):
+            if variable.ndim >= 2 and not variable.name.endswith(_NOT_KERNELS):
+                name = f"{place.path}/{variable.name}"
+                names.add(name := f"{name}_{index}" if name in names else name)
+                found.setdefault(id(variable), Kernel(name, variable, place))
+    return list(found.values())
+
+
+def unsupported(layer: keras.Layer) -> str | None:
+    """Why the layer's kernel is not the matrix that it multiplies by, if it is not."""
+    if getattr(layer, "quantization_mode", None):
+        return "it is quantized; compress first, then quantize"
+    if getattr(layer, "lora_enabled", False):
+        return "it has LoRA enabled; merge the adapter first, by saving and loading the model"
+    return None
+
+
+def as_choice(layers: LayerChoice) -> LayerChoice:
+    """Check a `layers=` argument, and turn it into None, a predicate or a tuple."""
+    if isinstance(layers, str | keras.Layer):
+        return (layers,)
+    if layers is None or (callable(layers) and not isinstance(layers, type)):
+        return layers
+    listed = tuple(layers) if isinstance(layers, Iterable) else ()
+    if not listed or not all(isinstance(item, str | keras.Layer) for item in listed):
+        raise ValueError(
+            "`layers` must be layers, layer names, or a function from a layer to True or False. "
+            f"Received: layers={layers!r}"
+        )
+    return listed
+
+
+def chosen(model: keras.Model, choice: LayerChoice) -> set[int]:
+    """The ids of the layers that `choice` means. A named layer brings its sublayers."""
+    places = [Place(model, model.name, ()), *walk(model)]
+    if choice is None:
+        return {id(place.layer) for place in places}
+    if callable(choice):
+        weighted = (place for place in places if own_weights(place.layer))
+        return {id(layer) for p in weighted if choice(p.owner) for layer in (p.layer, p.owner)}
+    ids = set()
+    for item in choice:
+        matches = [p for p in places if item is p.layer or item in (p.path, p.layer.name)]
+        if not matches:
+            name, paths = getattr(item, "name", str(item)), [place.path for place in places[1:]]
+            raise ValueError(
+                f"`layers` names {name!r}, which is not a layer of the model {model.name!r}. "
+                f"Pass one of its layers, such as {difflib.get_close_matches(name, paths, 8, 0)}."
+            )
+        ids |= {id(inner.layer) for match in matches for inner in (match, *walk(match.layer))}
+    return ids

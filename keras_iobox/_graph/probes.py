@@ -1,0 +1,131 @@
+"""Watching and changing what passes through a layer, while the model runs eagerly."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_iobox._data import to_numpy
+from keras_iobox._graph.layers import Kernel
+from keras_iobox._keras_internals import replaced
+
+
+@contextmanager
+def together(probes: Iterable[AbstractContextManager]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for probe in probes:
+            stack.enter_context(probe)
+        yield
+
+
+@contextmanager
+def inference(weights: Iterable[tuple[keras.Variable, Any]] = ()) -> Iterator[None]:
+    """Run with `weights` in place of the model's own, with no gradients and no lasting change."""
+    with ExitStack() as stack:
+        stack.enter_context(keras.StatelessScope(list(weights)))
+        if keras.backend.backend() == "torch":
+            import torch
+
+            stack.enter_context(torch.no_grad())
+        yield
+
+
+def on_call(layer: keras.Layer, wrapper: Callable[..., Any]) -> AbstractContextManager:
+    """Run `wrapper(call, *args, **kwargs)` in place of the layer's `call`."""
+    return replaced(layer, "call", functools.partial(wrapper, layer.call))
+
+
+def on_input(layer: keras.Layer, change: Callable[[Any], Any]) -> AbstractContextManager:
+    first = next(iter(inspect.signature(layer.call).parameters))
+
+    def wrapper(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return call(change(args[0] if args else kwargs.pop(first)), *args[1:], **kwargs)
+
+    return on_call(layer, wrapper)
+
+
+def on_preactivation(layer: keras.Layer, change: Callable[[Any], Any]) -> AbstractContextManager:
+    activation = layer.activation or keras.activations.linear
+    return replaced(layer, "activation", lambda tensor: activation(change(tensor)))
+
+
+Tap = Callable[[Callable[[Any], Any]], AbstractContextManager]
+
+
+def record(taps: Sequence[Tap], run: Callable[[], Any]) -> list[list[Any]]:
+    """The tensors that pass each tap, call by call."""
+    seen: list[list[Any]] = [[] for _ in taps]
+
+    def keep(into: list[Any], tensor: Any) -> Any:
+        into.append(tensor)
+        return tensor
+
+    with together(tap(functools.partial(keep, into)) for tap, into in zip(taps, seen, strict=True)):
+        run()
+    return seen
+
+
+def gradients(
+    taps: Sequence[Tap], recorded: list[list[Any]], objective: Callable[[], Any]
+) -> list[list[np.ndarray]]:
+    """The gradient of `objective()` at each tensor that `record` found for the same taps."""
+
+    def nudge(nudges: Iterator[Any], tensor: Any) -> Any:
+        return tensor + keras.ops.cast(next(nudges), tensor.dtype)
+
+    def nudged(nudges: list[list[Any]]) -> Any:
+        pairs = zip(taps, nudges, strict=True)
+        with together(tap(functools.partial(nudge, iter(own))) for tap, own in pairs):
+            return objective()
+
+    zeros = [[keras.ops.zeros(tuple(t.shape), "float32") for t in own] for own in recorded]
+    with keras.StatelessScope():
+        return [[to_numpy(grad) for grad in own] for own in keras.ops.grad(nudged)(zeros)]
+
+
+def reading_the_inputs(model: keras.Model, kernels: list[Kernel], inputs: Any) -> list[Kernel]:
+    """The kernels with no other kernel between them and the model's inputs.
+
+    Every layer with a kernel is made to return noise, twice over. Those that receive the same
+    both times read the inputs. Needing no graph, this also sees into subclassed models.
+    """
+
+    def holder(kernel: Kernel) -> keras.Layer:
+        owner = kernel.place.owner  # A recurrent cell runs inside a traced loop.
+        return owner if isinstance(owner, keras.layers.RNN) else kernel.place.layer
+
+    layers = {id(holder(kernel)): holder(kernel) for kernel in kernels}
+    rng = np.random.default_rng(0)
+
+    def noise(tensor: Any) -> Any:
+        return keras.ops.cast(rng.normal(size=tuple(tensor.shape)), tensor.dtype)
+
+    def received() -> dict[int, list[np.ndarray]]:
+        seen: dict[int, list[np.ndarray]] = {}
+
+        def spy(key: int, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            first = keras.tree.flatten([*args, *kwargs.values()])[0]
+            seen.setdefault(key, []).append(to_numpy(first))
+            outputs = call(*args, **kwargs)
+            return keras.tree.map_structure(lambda t: t if t is None else noise(t), outputs)
+
+        spies = (on_call(layer, functools.partial(spy, key)) for key, layer in layers.items())
+        with inference(), together(spies):
+            model(inputs)
+        return seen
+
+    once, again = received(), received()
+    direct = {
+        key
+        for key in once
+        if any(a.tobytes() == b.tobytes() for a, b in zip(once[key], again[key], strict=False))
+    }
+    return [
+        kernel
+        for kernel in kernels
+        if id(holder(kernel)) in direct and kernel.variable.name != "recurrent_kernel"
+    ]

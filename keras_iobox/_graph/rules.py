@@ -1,0 +1,101 @@
+"""The table of rules, one for each layer type, and the walk that applies them."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import keras
+
+from keras_iobox._graph.flow import Flow, Ledger
+from keras_iobox._graph.graph import Graph
+from keras_iobox._graph.layers import unsupported
+
+Rule: TypeAlias = Callable[[Any, Flow], None]
+
+# By exact class, since a subclass may compute anything. `keras.ops` classes are private: by name.
+_RULES: dict[type | str, Rule] = {}
+
+
+def rule(*kinds: type | str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+def register_rule(layer_class: type[keras.Layer], function: Rule) -> None:
+    """Let units be removed through a custom layer that treats each channel on its own.
+
+    Args:
+        layer_class: The custom layer's class. Subclasses need their own rule.
+        function: `function(layer, flow)`, which says through a `Flow` where the channels go.
+
+    Example:
+
+    ```python
+    def layer_scale_rule(layer, flow):
+        slots = flow.input(axis=-1)
+        flow.carry(layer.gamma, slots)
+        flow.output(slots, axis=-1)
+
+    iobox.register_rule(LayerScale, layer_scale_rule)
+    ```
+    """
+    if not (isinstance(layer_class, type) and issubclass(layer_class, keras.Layer)):
+        raise ValueError(
+            f"`layer_class` must be a subclass of `keras.Layer`. Received: {layer_class!r}"
+        )
+    if not callable(function):
+        raise ValueError(f"`function` must be callable as (layer, flow). Received: {function!r}")
+
+    def cautious(layer: keras.Layer, flow: Flow) -> None:
+        function(layer, flow)
+        if channels := flow.channels(flow.step.outputs[0]):
+            # The layer may blend in another input, so a constant channel need not stay so.
+            flow.output(flow.remark(channels.slots, False), channels.axis)
+
+    _RULES[layer_class] = cautious
+
+
+def rule_for(operation: Any) -> Rule | None:
+    kind = type(operation)
+    return _RULES.get(kind.__name__ if kind.__module__.startswith("keras.src.ops.") else kind)
+
+
+def follow(graph: Graph) -> Ledger:
+    """Apply the rules to each call, and pin whatever none of them vouches for."""
+    ledger = Ledger()
+    opaque_weights = {}
+    for step in graph.steps:
+        flow, operation = Flow(ledger, step), step.operation
+        function, problem = rule_for(operation), unsupported(operation)
+        if function is not None and problem is None:
+            function(operation, flow)
+            reason = f"{flow.label} needs its full width"
+        else:
+            reason = f"{flow.label} needs its full width: {problem or _no_rule(operation)}"
+            opaque_weights.update(dict.fromkeys(map(id, getattr(operation, "weights", [])), reason))
+        ledger.pins += [
+            (ledger.channels[value].slots, reason)
+            for value in step.inputs
+            if value in ledger.channels and value not in flow.followed
+        ]
+    ledger.pins[:0] = [
+        (ledger.channels[value].slots, "it is an output of the model")
+        for value in graph.outputs
+        if value in ledger.channels
+    ]
+    ledger.pins += [
+        (carried.slots, opaque_weights[id(carried.variable)])
+        for carried in ledger.carried.values()
+        if id(carried.variable) in opaque_weights
+    ]
+    return ledger
+
+
+def _no_rule(operation: Any) -> str:
+    if isinstance(operation, keras.Model):
+        return "the inside of a subclassed model cannot be followed"
+    if type(operation).__name__.endswith("Normalization"):
+        return "it normalizes across channels"
+    return "no rule describes it (see `register_rule`)"

@@ -1,0 +1,135 @@
+"""A model's units: which channels are tied together, and which of them may be removed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+
+from keras_iobox._data import to_numpy
+from keras_iobox._graph import weighted_rules  # noqa: F401  (fills the table of rules)
+from keras_iobox._graph.flow import Producer
+from keras_iobox._graph.graph import Graph
+from keras_iobox._graph.layers import walk
+from keras_iobox._graph.readers import Reader
+from keras_iobox._graph.rules import follow
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Removable units that the same layers make and read, so that any may stand in for another."""
+
+    name: str
+    units: np.ndarray
+    producers: list[Producer]
+    readers: list[Reader]
+
+
+class Units:
+    """The units of `model`, numbered from 0.
+
+    Attributes:
+        of: The unit of each slot.
+        pinned: Why a layer's units must stay, by the layer's path.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        self.model = model
+        self.graph = Graph(model)
+        self.ledger = follow(self.graph)
+        self.readers = list(self.ledger.readers.values())
+        self.producers = list(self.ledger.producers.values())
+        self.paths = {id(place.layer): place.path for place in walk(model)}
+        self.constant = np.array(self.ledger.constant, bool)
+
+        slots = np.arange(len(self.constant))
+        left, right = np.concatenate([(slots, slots), *self.ledger.ties], axis=1)
+        links = coo_array((np.ones(len(left), bool), (left, right)), shape=(len(slots),) * 2)
+        self.count, self.of = connected_components(links, directed=False)
+
+        reasons = np.full(self.count, "", object)
+        for pinned, reason in reversed(self.ledger.pins):
+            reasons[self.of[pinned]] = reason
+        self.pinned = {
+            self.path(producer): reasons[self.of[producer.slots[0]]]
+            for producer in self.producers
+            if (reasons[self.of[producer.slots]] != "").all()
+        }
+        self.groups = list(self._groups(reasons == ""))
+        for reader in self.readers:
+            self._borrow_offset(reader)
+
+    def path(self, holder: Producer | Reader) -> str:
+        return self.paths[id(holder.layer)]
+
+    def positions(self, slots: np.ndarray, units: np.ndarray) -> np.ndarray:
+        """Where sorted `units` of one group stand in `slots`, with shape (copies, units)."""
+        found = np.flatnonzero(np.isin(self.of[slots], units))
+        return found[np.argsort(self.of[slots[found]], kind="stable")].reshape(len(units), -1).T
+
+    def alive(self, absorbed: dict[Reader, np.ndarray] | None = None) -> np.ndarray:
+        """The units that something reads, and at least one of each group.
+
+        `absorbed` marks input channels that a reader can do without, whatever its weights.
+        """
+        alive = np.ones(self.count, bool)
+        links = {
+            reader: reader.matrix(to_numpy(reader.kernel)).any(axis=0) for reader in self.readers
+        }
+        # A unit that only dead units read is dead too.
+        while True:
+            read = np.ones(self.count, bool)
+            for group in self.groups:
+                read[group.units] = False
+            for reader, link in links.items():
+                columns = slice(None) if reader.outputs is None else alive[self.of[reader.outputs]]
+                needed = link[:, columns].any(axis=1)
+                if absorbed and reader in absorbed:
+                    needed &= ~absorbed[reader]
+                read[self.of[reader.slots[needed]]] = True
+            for group in self.groups:
+                if not read[group.units].any():
+                    read[group.units[alive[group.units]][0]] = True
+            if (read >= alive).all():
+                return alive
+            alive &= read
+
+    def _groups(self, free: np.ndarray) -> Iterator[Group]:
+        # Split the units until those that share a label appear equally often in every list.
+        labels = free.astype(np.int64)
+        for holder in (*self.ledger.carried.values(), *self.readers):
+            units, counts = np.unique(self.of[holder.slots], return_counts=True)
+            split = np.unique(labels[units] * (counts.max() + 1) + counts, return_inverse=True)[1]
+            labels[units] = labels.max() + 1 + split
+        made = [(producer, set(labels[self.of[producer.slots]])) for producer in self.producers]
+        read = [(reader, set(labels[self.of[reader.slots]])) for reader in self.readers]
+        names: list[str] = []
+        for label in dict.fromkeys(labels[free]):
+            producers = [producer for producer, own in made if label in own]
+            readers = [reader for reader, own in read if label in own]
+            if producers and readers:
+                names.append(path := self.path(producers[0]))
+                name = path if names.count(path) == 1 else f"{path}:{names.count(path)}"
+                yield Group(name, np.flatnonzero(labels == label), producers, readers)
+
+    def _borrow_offset(self, reader: Reader) -> None:
+        """A layer with no bias can shift the moving mean of a BatchNormalization that follows."""
+        value = reader.steps[0].outputs[0]
+        after = self.graph.consumers[value]
+        if reader.offset is not None or len(reader.steps) > 1 or len(after) != 1:
+            return
+        norm = after[0].operation
+        if (
+            type(norm) is keras.layers.BatchNormalization
+            and reader.layer is reader.steps[0].operation
+            and reader.outputs is not None
+            and reader.layer.activation is keras.activations.linear
+            and value not in self.graph.outputs
+            and (norm.axis - reader.axis) % len(value.shape) == 0
+            and sum(step.operation is norm for step in self.graph.steps) == 1
+            and norm.trainable == reader.layer.trainable
+        ):
+            reader.offset, reader.offset_sign = norm.moving_mean, -1

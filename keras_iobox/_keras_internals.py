@@ -1,0 +1,166 @@
+"""The one place that leans on undocumented Keras behaviour.
+
+`tests/test_keras_internals.py` fails when Keras changes any of it.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+from keras.src.trainers.data_adapters import get_data_adapter
+from keras.src.utils import file_utils
+
+# Checkpoints and backups may be remote; this reaches them as Keras does.
+files = file_utils
+
+
+def _callers_locals() -> Iterator[dict[str, Any]]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame.f_locals
+        frame = frame.f_back
+
+
+def calling_list(callback: keras.callbacks.Callback) -> keras.callbacks.CallbackList | None:
+    """The list that is calling `callback`: Keras offers no route to sibling callbacks."""
+    for names in _callers_locals():
+        caller = names.get("self")
+        if isinstance(caller, keras.callbacks.CallbackList) and callback in caller.callbacks:
+            return caller
+    return None
+
+
+def training_inputs() -> Any:
+    """The inputs of one batch of the `fit` that is calling."""
+    for names in _callers_locals():
+        if "epoch_iterator" in names:
+            batch = next(iter(names["epoch_iterator"].data_adapter.get_numpy_iterator()))
+            names["epoch_iterator"].reset()
+            return keras.utils.unpack_x_y_sample_weight(batch)[0]
+    raise RuntimeError("The keras_iobox callbacks only run inside `model.fit`.")
+
+
+def numpy_batches(x: Any, y: Any, sample_weight: Any, batch_size: int) -> tuple[Any, int | None]:
+    """Batches of anything that `fit` takes, and their number if it is known."""
+    adapter = get_data_adapter(x, y, sample_weight, batch_size=batch_size)
+    return adapter.get_numpy_iterator(), adapter.num_batches
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Shadow an attribute for a while, unseen by Keras's attribute tracking."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+def new_train_function(model: keras.Model) -> Callable[..., Any]:
+    """An untraced train function. The model keeps its own."""
+    step = model.train_step
+    if keras.backend.backend() == "jax":
+        step = functools.partial(step)  # JAX caches traces by the function's identity.
+    with replaced(model, "train_function", None), replaced(model, "train_step", step):
+        model.make_train_function(force=True)
+        return model.train_function
+
+
+def run_next_step_with(
+    model: keras.Model,
+    function: Callable[..., Any],
+    constraints: list[tuple[keras.Variable, Callable[..., Any]]],
+) -> None:
+    """Have `fit` take one step with `function`, under `constraints`.
+
+    Both are taken back within that step, because Keras calls no hook after an exception.
+    """
+    own_function = model.train_function
+
+    def step(*args: Any) -> Any:
+        vars(model)["train_function"] = own_function
+        own_constraints = [(variable, variable.constraint) for variable, _ in constraints]
+        try:
+            for variable, constraint in constraints:
+                variable.constraint = constraint
+            return function(*args)
+        finally:
+            for variable, constraint in own_constraints:
+                variable.constraint = constraint
+
+    vars(model)["train_function"] = step
+
+
+def leaf_optimizers(optimizer: Any) -> list[keras.optimizers.Optimizer]:
+    """The optimizers behind loss scaling and `MultiOptimizer`."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    return [] if optimizer is None else list(getattr(optimizer, "optimizers", [optimizer]))
+
+
+def moving_averages(model: keras.Model) -> list[tuple[keras.Variable, keras.Variable]]:
+    """Each variable that has an EMA copy, with that copy."""
+    return [
+        (variable, average)
+        for optimizer in leaf_optimizers(model.optimizer)
+        if optimizer.use_ema and optimizer.built
+        for variable, average in zip(
+            optimizer._trainable_variables, optimizer._model_variables_moving_average, strict=True
+        )
+        if average is not None
+    ]
+
+
+def saves_after_batch(saver: keras.callbacks.Callback, batch: int) -> bool:
+    """Whether a `ModelCheckpoint` or `BackupAndRestore` is about to write."""
+    return copy.copy(saver)._should_save_on_batch(batch)
+
+
+def save_checkpoint(
+    checkpoint: keras.callbacks.ModelCheckpoint, epoch: int, batch: int, logs: dict[str, Any]
+) -> None:
+    with replaced(checkpoint, "save_best_only", False):
+        checkpoint._save_model(epoch, batch, logs)
+
+
+def child_layers(layer: keras.Layer) -> list[keras.Layer]:
+    if isinstance(layer, keras.Model):
+        # A Sequential also tracks the Functional that it runs on, which `layers` leaves out.
+        return layer.layers
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def as_function(layer: Any) -> keras.Function | None:
+    """The graph that `layer` runs, if it is a Sequential or Functional model."""
+    if type(layer).__call__ is not keras.Model.__call__:
+        return None
+    if isinstance(layer, keras.Sequential):
+        return layer._functional if type(layer).call is keras.Sequential.call else None
+    runs_its_graph = isinstance(layer, keras.Function) and (
+        type(layer).call.__module__ == "keras.src.models.functional"
+    )
+    return layer if runs_its_graph else None
+
+
+def graph_calls(function: keras.Function) -> Iterator[tuple[Any, tuple, dict, list]]:
+    """Each call in running order: operation, arguments, keyword arguments, flat outputs."""
+    for depth in sorted(function._nodes_by_depth, reverse=True):
+        for node in function._nodes_by_depth[depth]:
+            if not node.is_input:
+                yield node.operation, node.arguments.args, node.arguments.kwargs, node.outputs
+
+
+def graph_inputs(function: keras.Function, inputs: Any) -> list[Any]:
+    """`inputs` as the model would see them: flat, in its order, dtypes and ranks."""
+    return function._standardize_inputs(inputs)
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """What `compile` was given. The public config would need custom losses to be registered."""
+    return dict(model._compile_config.config)

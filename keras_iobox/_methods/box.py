@@ -1,0 +1,111 @@
+"""The In-and-Out Weight Box: a gap between the weights that matter and those that do not."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_MIXTURE_POINTS = 20_000
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Two Gaussians over |w|. Each pair is (outer group, inner group)."""
+
+    weights: tuple[float, float]
+    means: tuple[float, float]
+    sds: tuple[float, float]
+
+    def log_densities(self, x: Any) -> tuple[Any, Any]:
+        """The log of each group's weighted density at `x`."""
+        outer, inner = (
+            np.log(weight / (sd * np.sqrt(2 * np.pi))) - 0.5 * ((x - mean) / sd) ** 2
+            for weight, mean, sd in zip(self.weights, self.means, self.sds, strict=True)
+        )
+        return outer, inner
+
+    def log_odds(self, x: Any) -> Any:
+        """log(P(outer | x) / P(inner | x)), a quadratic in `x`."""
+        outer, inner = self.log_densities(x)
+        return outer - inner
+
+
+def fit_mixture(weights: np.ndarray, variance_floor: float = 4e-4) -> Mixture:
+    """Fit the mixture to |weights| / rms, so that the result scales with the weights."""
+    from sklearn.mixture import GaussianMixture
+
+    sizes = np.sort(np.abs(weights, dtype=np.float64), axis=None)
+    rms = np.sqrt(np.mean(sizes**2))
+    points = min(len(sizes), _MIXTURE_POINTS)
+    quantiles = sizes[((np.arange(points) + 0.5) * len(sizes) / points).astype(int)] / rms
+    halves = np.array_split(quantiles, 2)
+    fitted = GaussianMixture(
+        2,
+        covariance_type="spherical",
+        reg_covar=variance_floor,
+        max_iter=500,
+        init_params="random",
+        random_state=0,
+        weights_init=[0.5, 0.5],
+        means_init=[[half.mean()] for half in halves],
+        precisions_init=[1 / (half.var() + variance_floor) for half in halves],
+    ).fit(quantiles[:, None])
+    outer, inner = np.argsort(-fitted.means_[:, 0])
+
+    def pair(values: np.ndarray) -> tuple[float, float]:
+        return float(values[outer]), float(values[inner])
+
+    return Mixture(
+        pair(fitted.weights_),
+        pair(fitted.means_[:, 0] * rms),
+        pair(np.sqrt(fitted.covariances_) * rms),
+    )
+
+
+def bound(mixture: Mixture, outer_probability: float, largest: float) -> tuple[float, bool]:
+    """The |w| at which P(outer | w) rises through `outer_probability`, and whether it does.
+
+    Where it never does in [0, largest], the point at which it comes closest.
+    """
+    from scipy.optimize import brentq
+
+    outer_precision, inner_precision = (sd**-2 for sd in mixture.sds)
+    low, high = 0.0, largest
+    if curvature := inner_precision - outer_precision:
+        outer_mean, inner_mean = mixture.means
+        vertex = (inner_mean * inner_precision - outer_mean * outer_precision) / curvature
+        vertex = min(max(vertex, low), high)
+        low, high = (vertex, high) if curvature > 0 else (low, vertex)
+    target = np.log(outer_probability / (1 - outer_probability))
+    if mixture.log_odds(low) > target:
+        return low, False
+    if mixture.log_odds(high) < target:
+        return high, False
+    return brentq(lambda x: mixture.log_odds(x) - target, low, high, xtol=1e-12 * largest), True
+
+
+def project(weights: Any, p1: float, p2: float, xp: Any = np) -> Any:
+    """Move each weight with p2 < |w| < p1 to the nearer edge. `xp` is NumPy or `keras.ops`."""
+    size = xp.abs(weights)
+    # Negative or zero up to the gap's middle, so the maximum picks the inner value there.
+    # On a CPU this is several times faster than `where`.
+    outer = xp.clip(size, p1, np.inf) * xp.sign(size - (p1 + p2) / 2)
+    return xp.maximum(xp.clip(size, 0.0, p2), outer) * xp.sign(weights)
+
+
+def is_separated(weights: np.ndarray) -> bool:
+    """Whether most weights already lie far below the rest: median / rms is .67 for a Gaussian."""
+    return bool(np.median(np.abs(weights)) < 0.25 * np.sqrt(np.mean(weights**2)))
+
+
+def shrink(weights: np.ndarray, amount: float) -> np.ndarray:
+    """Pull small weights to zero by `amount` times the rms, and large ones hardly at all.
+
+    A proximal step of the penalty arctan(|w| / rms), rescaled to keep the rms.
+    """
+    rms = np.sqrt(np.mean(weights**2))
+    if rms == 0:
+        return weights
+    size = np.abs(weights) / rms
+    shrunk = np.maximum(size - amount / (1 + size**2), 0)
+    return np.sign(weights) * shrunk * (rms / np.sqrt(np.mean(shrunk**2)))

@@ -1,0 +1,57 @@
+"""First centroids for weight clustering."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+_TFMOT_NAMES = {"linear": "LINEAR", "density": "DENSITY_BASED", "kmeans++": "KMEANS_PLUS_PLUS"}
+INITS = ("optimal", *_TFMOT_NAMES)
+
+# Exact k-means fills a table of values x clusters; this bounds its memory.
+_LARGEST_TABLE = 2**24
+
+
+def initial_centroids(values: np.ndarray, count: int, init: str) -> np.ndarray:
+    """At most `count` distinct centroids for 1-D `values`, in rising order."""
+    distinct = np.unique(values)
+    if len(distinct) <= count:
+        return distinct
+    if init == "optimal":
+        return _optimal(np.sort(values).astype(np.float64), count)
+    clustering = _tfmot_clustering()
+    method = clustering.CentroidInitialization[_TFMOT_NAMES[init]]
+    initializer = clustering.CentroidsInitializerFactory.get_centroid_initializer(method)
+    return np.unique(initializer(values.astype(np.float32), count).get_cluster_centroids())
+
+
+def _optimal(ordered: np.ndarray, count: int) -> np.ndarray:
+    """Exact k-means. Past the largest table: exact on even quantiles, then Lloyd on all."""
+    import ckmeans
+
+    stride = -(-len(ordered) * count // _LARGEST_TABLE)
+    points = ordered[stride // 2 :: stride]
+    clusters = ckmeans.ckmeans(points, min(count, len(np.unique(points))))
+    centroids = np.array([cluster.mean() for cluster in clusters])
+    if stride > 1:
+        sums = np.concatenate([[0.0], np.cumsum(ordered)])
+        for _ in range(100):
+            cuts = np.searchsorted(ordered, (centroids[1:] + centroids[:-1]) / 2)
+            edges = np.unique([0, *cuts, len(ordered)])
+            centroids = np.diff(sums[edges]) / np.diff(edges)
+    return centroids
+
+
+def _tfmot_clustering() -> Any:
+    """Import TFMOT without letting it turn the user's `tf.keras` into Keras 2."""
+    import tensorflow as tf
+
+    _ = tf.keras.Model  # `tf.keras` is resolved on first use, from the variable below.
+    before = os.environ.get("TF_USE_LEGACY_KERAS")
+    try:
+        from tensorflow_model_optimization.python.core.clustering.keras import clustering_centroids
+    finally:
+        os.environ.pop("TF_USE_LEGACY_KERAS", None)
+        if before is not None:
+            os.environ["TF_USE_LEGACY_KERAS"] = before
+    return clustering_centroids

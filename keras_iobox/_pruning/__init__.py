@@ -1,0 +1,1 @@
+"""Choosing hidden units from calibration data, and mending the layers that read them."""

@@ -1,0 +1,60 @@
+"""Propagating the output error back to each hidden unit."""
+
+import functools
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_iobox._data import Batch, to_numpy, to_tensors
+from keras_iobox._graph.probes import gradients, inference, on_preactivation, record
+from keras_iobox._graph.readers import as_rows
+from keras_iobox._graph.units import Group, Units
+from keras_iobox._methods.badness import badness, paper_output_error
+
+
+def measure_badness(
+    units: Units, groups: list[Group], batches: list[Batch], error: str
+) -> np.ndarray:
+    """The badness of every unit in `groups`, summed over the layers that make it."""
+    producers = list(dict.fromkeys(producer for group in groups for producer in group.producers))
+    taps = [producer.tap for producer in producers]
+    totals = np.zeros(units.count)
+    for batch in batches:
+        with inference():
+            seen = record(taps, functools.partial(units.model, to_tensors(batch.x)))
+        errors = gradients(taps, seen, functools.partial(objective, units, batch, error))
+        for producer, calls in zip(producers, errors, strict=True):
+            channels = units.of[producer.slots].repeat(producer.span)
+            for found in calls:
+                np.add.at(totals, channels, badness(as_rows(found, producer.axis, len(channels))))
+    return totals
+
+
+def objective(units: Units, batch: Batch, error: str) -> Any:
+    """A number whose gradient at a unit's pre-activation is the unit's error on each row."""
+    model = units.model
+    x, y, sample_weight = to_tensors(batch)
+    if error == "loss":
+        predictions = model(x, training=False)
+        return model.compute_loss(x, y, predictions, sample_weight, training=False) * batch.size
+    last = _output_layer(units)
+    with inference():
+        outputs = to_numpy(model(x, training=False))
+    targets = batch.y.reshape(outputs.shape) if batch.y.size == outputs.size else None
+    if targets is None:
+        targets = np.eye(outputs.shape[-1])[batch.y.astype(int).reshape(outputs.shape[:-1])]
+    ((logits,),) = record([functools.partial(on_preactivation, last)], lambda: model(x))
+    errors = paper_output_error(targets, outputs).astype(np.float32)
+    return keras.ops.sum(keras.ops.multiply(logits, errors))
+
+
+def _output_layer(units: Units) -> keras.Layer:
+    last = units.graph.steps[-1].operation
+    squashes = (keras.activations.softmax, keras.activations.sigmoid)
+    if len(units.graph.outputs) > 1 or getattr(last, "activation", None) not in squashes:
+        raise ValueError(
+            'Badness(error="paper") needs one output, from a layer with a softmax or sigmoid '
+            f'activation. The model ends in {last.name!r}. Use error="loss".'
+        )
+    return last

@@ -1,0 +1,148 @@
+"""One job of unit pruning: checked when it is set up, and carried out on the weights of later."""
+
+import functools
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_iobox._graph.layers import LayerChoice
+from keras_iobox._graph.probes import inference
+from keras_iobox._graph.units import Group, Units
+from keras_iobox._methods.genetic import Generation
+from keras_iobox._methods.least_squares import View, costs_along, greedy_order
+from keras_iobox._pruning import genetic_search
+from keras_iobox._pruning.accuracy import MaskedAccuracy, class_labels
+from keras_iobox._pruning.badness import measure_badness, objective
+from keras_iobox._pruning.budget import Spender
+from keras_iobox._pruning.calibration import Calibration, distance
+from keras_iobox._pruning.eligible import eligible_groups
+from keras_iobox._pruning.refit import Changes, masked, refitted
+from keras_iobox._pruning.settings import Badness, Budget, Genetic
+from keras_iobox._pruning.views import measure_views
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to prune and how. A `method` of None is greedy least squares."""
+
+    method: Badness | Genetic | None
+    budget: Budget
+    layers: LayerChoice
+    refit: bool
+    seed: int | None
+
+
+@dataclass
+class Choice:
+    """The units to remove, as a mask over all units, and what was learned on the way."""
+
+    removed: np.ndarray
+    badness: np.ndarray | None = None
+    history: dict[str, tuple[Generation, ...]] = field(default_factory=dict)
+    distance: float | None = None
+
+
+class Pruner:
+    def __init__(self, model: keras.Model, data: Any, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._rng = np.random.default_rng(recipe.seed)
+        self.units = Units(model)
+        self.groups, self.skipped = eligible_groups(self.units, recipe.layers)
+        withhold = recipe.budget.fraction is None
+        self._calibration = Calibration(model, self.units.graph, data, withhold, self._rng)
+        self._batches = self._calibration.batches
+        self._spender = Spender(recipe.budget, self.units, self.groups, self._batches[0].x)
+        self._check_labels()
+
+    def _check_labels(self) -> None:
+        method = self._recipe.method
+        if isinstance(method, Genetic) and method.fitness != "residual":
+            for batch in self._batches:
+                class_labels(self.units, batch)
+        if (error := _badness_error(method)) is None:
+            return
+        try:
+            if self._batches[0].y is None:
+                raise ValueError("it has none")
+            with inference():
+                objective(self.units, self._batches[0], error)
+        except Exception as cause:  # Each backend has its own exceptions.
+            raise ValueError(
+                "Badness needs `data=(x, y)` with the labels that `fit` gets, and the labels "
+                f"of `data` do not fit the model: {cause}"
+            ) from cause
+
+    def choose(self, verbose: int) -> Choice:
+        units, method = self.units, self._recipe.method
+        alive = units.alive()
+        groups = [replace(group, units=group.units[alive[group.units]]) for group in self.groups]
+        views = measure_views(units, groups, self._calibration, self._recipe.refit, self._rng)
+        choice = Choice(np.zeros(units.count, bool))
+        if error := _badness_error(method):
+            choice.badness = measure_badness(units, groups, self._batches, error)
+        if isinstance(method, Badness) and choice.badness is not None:
+            ranked = choice.badness * (1 if method.remove == "lowest" else -1)
+            orders = [np.argsort(ranked[group.units], kind="stable") for group in groups]
+        else:
+            orders = [greedy_order(own) for own in views]
+        costs = [costs_along(own, order) for own, order in zip(views, orders, strict=True)]
+
+        def first(counts: np.ndarray) -> np.ndarray:
+            removed = np.zeros(units.count, bool)
+            for group, order, count in zip(groups, orders, counts, strict=True):
+                removed[group.units[order[:count]]] = True
+            return removed
+
+        unpruned = self._calibration.outputs(self._calibration.withheld)
+
+        @functools.cache
+        def distance_at(removed: bytes) -> float:
+            weights = list(self.changes(np.frombuffer(removed, bool)).values())
+            return distance(
+                unpruned, self._calibration.outputs(self._calibration.withheld, weights)
+            )
+
+        def close_enough(removed: np.ndarray) -> bool:
+            return distance_at(removed.tobytes()) <= self._recipe.budget.distance
+
+        counts = self._spender.spend(costs, lambda counts: close_enough(first(counts)))
+        choice.removed = first(counts)
+        if isinstance(method, Genetic):
+            # A unit is worth as much as the dearest one that the greedy choice gave up.
+            price = max(own[:n].max(initial=0) for own, n in zip(costs, counts, strict=True))
+            for group, own in zip(groups, views, strict=True):
+                self._evolve(choice, group, own, price * method.free, verbose)
+            if unpruned and not method.free and not close_enough(choice.removed):
+                choice.removed = first(counts)
+        if unpruned:
+            choice.distance = distance_at(choice.removed.tobytes())
+        return choice
+
+    def _evolve(
+        self, choice: Choice, group: Group, views: list[View], price: float, verbose: int
+    ) -> None:
+        method = self._recipe.method
+        assert isinstance(method, Genetic)
+        greedy = ~choice.removed[group.units]
+        choice.removed[group.units] = False
+        fitness = genetic_search.residual_fitness(views, price)
+        if method.fitness != "residual":
+            others = list(masked(self.units, choice.removed).values())
+            fitness = MaskedAccuracy(self.units, group, self._batches, others)
+        if choice.badness is not None:
+            fitness = genetic_search.with_badness(fitness, choice.badness[group.units])
+        keep, history = genetic_search.search(fitness, greedy, method, self._rng, verbose)
+        choice.removed[group.units], choice.history[group.name] = ~keep, history
+
+    def changes(self, removed: np.ndarray) -> Changes:
+        if self._recipe.refit:
+            return refitted(self.units, removed, self._batches)
+        return masked(self.units, removed)
+
+
+def _badness_error(method: Badness | Genetic | None) -> str | None:
+    if isinstance(method, Badness):
+        return method.error
+    return "loss" if method is not None and method.fitness == "accuracy+badness" else None

@@ -1,0 +1,171 @@
+"""Before and after, as tables."""
+
+import math
+import tempfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+
+from keras_iobox._data import stream, to_numpy, unpack
+from keras_iobox._files.compact import save_compact
+from keras_iobox._graph.copying import compile_like
+from keras_iobox._graph.flops import multiplications
+from keras_iobox._graph.layers import kernels, own_weights, walk
+from keras_iobox._graph.surgery import check_built
+from keras_iobox._keras_internals import as_function
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_COUNTS = ["parameters", "non-zeros", "distinct values", "FLOPs", "bytes"]
+_SIDES = ["before", "after"]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Report:
+    """Two models side by side. Print it, or show it in a notebook.
+
+    Attributes:
+        totals: A DataFrame with a row for each count and metric, and the columns `before`,
+            `after` and `ratio` (before over after). Its bytes are those of a `save_compact` file.
+        layers: A DataFrame with a row for each layer that has weights, and the columns
+            `(count, "before" | "after")`. Its bytes are the layer's deflated weights.
+    """
+
+    totals: "pd.DataFrame"
+    layers: "pd.DataFrame"
+
+    def _as_text(self) -> tuple["pd.DataFrame", "pd.DataFrame"]:
+        totals = self.totals[_SIDES].map(lambda value: _number(value, ".4g"))
+        counts = self.totals.index[: len(_COUNTS)]
+        totals.loc[counts, _SIDES] = self.totals.loc[counts, _SIDES].map(_number)
+        totals["ratio"] = [f"{r:.1f}x" if math.isfinite(r) else "" for r in self.totals["ratio"]]
+        return self.layers.map(_number), totals
+
+    def __repr__(self) -> str:
+        return "\n\n".join(table.to_string() for table in self._as_text())
+
+    def _repr_html_(self) -> str:
+        return "\n".join(table.to_html(escape=True) for table in self._as_text())
+
+
+def _number(value: float, style: str = ",.0f") -> str:
+    return "-" if math.isnan(value) else format(value, style)
+
+
+def compare(before: keras.Model, after: keras.Model, data: Any = None) -> Report:
+    """Compare two models' sizes, costs and, given `data`, compiled metrics.
+
+    Distinct values are counted in each kernel and added up. FLOPs are two for each multiply-add
+    of the kernels and of attention, for one example, with zeros counted like any weight.
+
+    Args:
+        before: The original model.
+        after: The compressed one. If only one of the two is compiled, its settings serve both.
+        data: What `evaluate` takes, such as `(x, y)`. It also gives the input shape for the FLOPs
+            of a model that does not declare one.
+
+    Example:
+
+    ```python
+    print(iobox.compare(baseline, small, (x_test, y_test)))
+    ```
+    """
+    import pandas as pd
+
+    check_built(before, "before")
+    check_built(after, "after")
+    models = before, after
+    if isinstance(data, Iterator):
+        data = _Replayed(list(data))
+    metrics = [{} if data is None else _evaluate(model, models, data) for model in models]
+    tables = [_layer_table(model, data) for model in models]
+    if list(tables[0]["type"]) == list(tables[1]["type"]):
+        tables[0].index = tables[1].index  # The same architecture, built twice.
+    sums = [
+        {**table[_COUNTS].sum(skipna=False), "bytes": _file_bytes(model), **found}
+        for table, model, found in zip(tables, models, metrics, strict=True)
+    ]
+    totals = pd.DataFrame(dict(zip(_SIDES, map(pd.Series, sums), strict=True)))
+    totals = totals.loc[list({**sums[0], **sums[1]})]
+    totals["ratio"] = (totals["before"] / totals["after"]).iloc[: len(_COUNTS)]
+    layers = pd.concat([table[_COUNTS] for table in tables], axis=1, keys=_SIDES, sort=False)
+    return Report(totals, layers.swaplevel(axis=1)[_COUNTS])
+
+
+class _Replayed(keras.utils.PyDataset):
+    """A generator's batches, which both models need."""
+
+    def __init__(self, batches: list[Any]) -> None:
+        super().__init__()
+        self._batches = batches
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._batches[index]
+
+
+class _Borrower(keras.Model):
+    """Lets an uncompiled model be evaluated without compiling it."""
+
+    def __init__(self, inner: keras.Model) -> None:
+        super().__init__(name="borrower", autocast=False)
+        self.inner = inner
+
+    def call(self, inputs: Any) -> Any:
+        return self.inner(inputs)
+
+
+def _evaluate(model: keras.Model, both: tuple[keras.Model, ...], data: Any) -> dict[str, float]:
+    if not model.compiled:
+        lender = next((other for other in both if other.compiled), None)
+        if lender is None:
+            raise ValueError(
+                "`data` was given, but neither model is compiled, so there is nothing to measure "
+                "on it. Call `compile(loss=..., metrics=...)` on one of them, or leave `data` out."
+            )
+        function = as_function(model)
+        model = keras.Model(function.input, function.output) if function else _Borrower(model)
+        compile_like(model, lender)
+    x, y, sample_weight = unpack(data)
+    found = model.evaluate(x, y, sample_weight=sample_weight, verbose=0, return_dict=True)
+    return {name: float(np.mean(value)) for name, value in found.items()}
+
+
+def _file_bytes(model: keras.Model) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        save_compact(model, path := Path(folder, "model.keras"))
+        return path.stat().st_size
+
+
+def _layer_table(model: keras.Model, data: Any) -> "pd.DataFrame":
+    import pandas as pd
+
+    function = as_function(model)
+    uses = None
+    if function is not None and all(None not in tensor.shape[1:] for tensor in function.inputs):
+        uses = multiplications(model, function.input)
+    elif data is not None:
+        uses = multiplications(model, next(stream(data)[0]).x)
+    kernel_ids = {id(kernel.variable) for kernel in kernels(model)}
+    places = walk(model)
+    paths = {id(model): model.name, **{id(place.layer): place.path for place in places}}
+    rows: dict[str, dict[str, Any]] = {}
+    for layer, owner in [(model, model), *((place.layer, place.owner) for place in places)]:
+        for weight in own_weights(layer):
+            values = to_numpy(weight)
+            blank = {"type": type(owner).__name__, **dict.fromkeys(_COUNTS, 0)}
+            row = rows.setdefault(paths[id(owner)], blank)
+            row["parameters"] += values.size
+            row["non-zeros"] += np.count_nonzero(values)
+            row["distinct values"] += len(np.unique(values)) if id(weight) in kernel_ids else 0
+            row["FLOPs"] += math.nan if uses is None else 2 * values.size * uses.get(id(weight), 0)
+            row["bytes"] += len(zlib.compress(values.astype(weight.dtype).tobytes()))
+    return pd.DataFrame(list(rows.values()), list(rows), ["type", *_COUNTS])

@@ -1,0 +1,1 @@
+"""The callbacks, and the one coordinator that runs them during a fit."""

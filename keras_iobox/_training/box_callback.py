@@ -1,0 +1,118 @@
+"""The stage that sets the In-and-Out Weight Box."""
+
+import numpy as np
+
+from keras_iobox._arguments import check_between, check_choice
+from keras_iobox._graph.layers import Kernel, LayerChoice
+from keras_iobox._graph.probes import reading_the_inputs
+from keras_iobox._keras_internals import leaf_optimizers
+from keras_iobox._methods import box
+from keras_iobox._training.results import BoxResult, KernelBox
+from keras_iobox._training.stage import Stage
+from keras_iobox._training.state import FitState
+
+# What a whole light phase takes off the small weights, in units of the weights' rms.
+_SHRINKAGE = 1.5
+
+
+class InOutBoxCallback(Stage[BoxResult]):
+    """Trains lightly, splits each kernel's weights in two groups, and keeps a gap between them.
+
+    A two-component Gaussian mixture over |w| gives the bounds: at `p2` a weight belongs to the
+    inner group with probability `alpha`, at `p1` to the outer group with probability `beta`.
+    Without a regularizer the weights form one group, so for such a kernel the light phase
+    shrinks the small ones, unless the optimizer has weight decay.
+
+    Args:
+        layers: Layers, names or a predicate. By default, those that read the model's inputs.
+        start_from_epoch: The end of the light phase. By default the stages spread over the fit.
+        alpha: From 0.5 to below 1.
+        beta: From 0.5 to below 1.
+        zero_inner: Set the inner group to zero, once, and keep those weights pruned.
+        verbose: Print a line when the box is set. `"auto"` follows `fit`.
+
+    Example:
+
+    ```python
+    box = iobox.InOutBoxCallback()
+    model.fit(x, y, epochs=20, callbacks=[box])
+    print(box.result.p1, box.result.p2)
+    ```
+    """
+
+    order = 0
+
+    def __init__(
+        self,
+        *,
+        layers: LayerChoice = None,
+        start_from_epoch: int | None = None,
+        alpha: float = 0.8,
+        beta: float = 0.6,
+        zero_inner: bool = False,
+        verbose: int | str = "auto",
+    ) -> None:
+        super().__init__(layers, start_from_epoch, verbose)
+        check_between("alpha", alpha, 0.5, 1)
+        check_between("beta", beta, 0.5, 1)
+        check_choice("zero_inner", zero_inner, (False, True))
+        self.alpha, self.beta, self.zero_inner = alpha, beta, zero_inner
+
+    def prepare(self, fit: FitState) -> None:
+        first = None
+        if self.layers is None:
+            first = reading_the_inputs(fit.model, fit.kernels, fit.inputs())
+        self._kernels, self._skipped = fit.eligible(self.layers, among=first)
+        self._shrinkage = dict.fromkeys((kernel.name for kernel in self._kernels), 0.0)
+        self._decays = any(leaf.weight_decay for leaf in leaf_optimizers(fit.model.optimizer))
+
+    def lead_up(self, fit: FitState, share: float) -> None:
+        for kernel in self._kernels:
+            hold = fit.hold(kernel)
+            if self._decays or kernel.variable.regularizer is not None or hold.ties:
+                continue
+            values = hold.read()
+            if np.isfinite(values).all() and not box.is_separated(values):
+                hold.write(box.shrink(values, amount := _SHRINKAGE * share))
+                self._shrinkage[kernel.name] += amount
+
+    def apply(self, fit: FitState) -> BoxResult:
+        boxes, skipped = {}, dict(self._skipped)
+        for kernel in self._kernels:
+            if found := self._set_box(fit, kernel):
+                boxes[kernel.name] = found
+            else:
+                skipped[kernel.name] = "its weights all have one magnitude, so they form no groups"
+        return BoxResult(kernels=boxes, skipped=skipped)
+
+    def _set_box(self, fit: FitState, kernel: Kernel) -> KernelBox | None:
+        hold = fit.hold(kernel)
+        values = hold.read()
+        sizes = np.abs(values if hold.zeros is None else values[~hold.zeros])
+        if sizes.min() == sizes.max():
+            return None
+        mixture = box.fit_mixture(sizes)
+        p1, p1_exact = box.bound(mixture, self.beta, float(sizes.max()))
+        p2, p2_exact = box.bound(mixture, 1 - self.alpha, float(sizes.max()))
+        # In the kernel's own precision, so that comparing its weights with them is exact.
+        p1, p2 = np.array([p1, p2]).astype(kernel.variable.dtype).astype(float).tolist()
+        hold.box = p1, p2
+        outer = np.abs(box.project(values, p1, p2)) > p2 if p1 > p2 else np.abs(values) >= p1
+        if self.zero_inner:
+            hold.prune(~outer)
+        hold.write(values)
+        inexact = [name for name, exact in (("p1", p1_exact), ("p2", p2_exact)) if not exact]
+        return KernelBox(
+            mixture=mixture,
+            p1=p1,
+            p2=p2,
+            outer_share=float(outer.mean()),
+            inner_share=float(1 - outer.mean()),
+            shrinkage=self._shrinkage[kernel.name],
+            fallback=f"closest attainable {' and '.join(inexact)}" if inexact else None,
+        )
+
+    def resume(self, fit: FitState, result: BoxResult) -> None:
+        for kernel in self._kernels:
+            if found := result.kernels.get(kernel.name):
+                fit.hold(kernel).box = found.p1, found.p2

@@ -1,0 +1,91 @@
+"""The stage that ties weights to shared values."""
+
+import functools
+from typing import Literal
+
+import numpy as np
+
+from keras_iobox._arguments import check_choice, check_integer
+from keras_iobox._graph.layers import LayerChoice
+from keras_iobox._methods import structure
+from keras_iobox._methods.centroids import INITS
+from keras_iobox._methods.clustering import Ties
+from keras_iobox._training.hold import Hold, can_be_tied
+from keras_iobox._training.results import ClusteringResult
+from keras_iobox._training.stage import Stage
+from keras_iobox._training.state import FitState
+
+
+class ClusterAfter(Stage[ClusteringResult]):
+    """Ties each kernel to a few shared values, and goes on fine-tuning them.
+
+    The ties hold exactly at each validation, checkpoint and epoch's end. Pruned weights stay
+    zero, boxed weights stay out of the gap, and weights that were already tied stay together.
+
+    Args:
+        num_clusters: The most distinct values in a kernel. In a pruned kernel, zero is one.
+        layers: Layers, names or a predicate. By default, every trainable kernel.
+        start_from_epoch: When to cluster. By default the stages spread over the fit.
+        init: `"optimal"` is exact 1-D k-means. `"linear"` (the paper's), `"density"` and
+            `"kmeans++"` are TFMOT's initializers.
+        per_channel: Give each slice along a kernel's last axis its own `num_clusters` values.
+        verbose: Print a line when the kernels are tied. `"auto"` follows `fit`.
+
+    Example:
+
+    ```python
+    model.fit(x, y, epochs=20, callbacks=[iobox.ClusterAfter(16)])
+    iobox.save_compact(model, "model.keras")
+    ```
+    """
+
+    order = 3
+
+    def __init__(
+        self,
+        num_clusters: int = 20,
+        *,
+        layers: LayerChoice = None,
+        start_from_epoch: int | None = None,
+        init: Literal["optimal", "linear", "density", "kmeans++"] = "optimal",
+        per_channel: bool = False,
+        verbose: int | str = "auto",
+    ) -> None:
+        super().__init__(layers, start_from_epoch, verbose)
+        check_integer("num_clusters", num_clusters, 2)
+        check_choice("init", init, INITS)
+        check_choice("per_channel", per_channel, (False, True))
+        self.num_clusters, self.init, self.per_channel = int(num_clusters), init, per_channel
+
+    def prepare(self, fit: FitState) -> None:
+        self._kernels, self._skipped = fit.eligible(self.layers)
+        for kernel in self._kernels:
+            if not can_be_tied(kernel.variable):
+                raise ValueError(
+                    f"{kernel.name} has the constraint {type(kernel.variable.constraint).__name__},"
+                    " which weights that share a few values cannot satisfy. Remove the constraint, "
+                    "or leave this layer out with `layers=`."
+                )
+
+    def apply(self, fit: FitState) -> ClusteringResult:
+        counts = {}
+        for kernel in self._kernels:
+            hold = fit.hold(kernel)
+            values = hold.read()
+            if structure.is_initial(values):
+                hold.tie_later = functools.partial(self._ties, hold)
+            else:
+                hold.tie(self._ties(hold, values))
+            counts[kernel.name] = hold.ties.count if hold.ties else len(np.unique(values))
+        return ClusteringResult(kernels=counts, skipped=self._skipped)
+
+    def _ties(self, hold: Hold, values: np.ndarray) -> Ties:
+        # In a kernel that started blank, a zero may only be waiting for its first gradient.
+        zeros = hold.zeros if hold.started_blank else structure.pruned(values)
+        keep_groups = hold.ties is not None
+        return Ties.cluster(
+            values, zeros, self.num_clusters, self.init, self.per_channel, keep_groups
+        )
+
+    def resume(self, fit: FitState, result: ClusteringResult) -> None:
+        self.apply(fit)

@@ -1,0 +1,109 @@
+"""The stage that masks hidden units."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from keras_iobox._arguments import check_choice, check_integer
+from keras_iobox._graph.layers import LayerChoice
+from keras_iobox._pruning.pruner import Pruner, Recipe
+from keras_iobox._pruning.refit import masks
+from keras_iobox._pruning.settings import Badness, Budget, Genetic
+from keras_iobox._training.hold import constrained
+from keras_iobox._training.results import LayerUnits, PruningResult
+from keras_iobox._training.stage import Stage
+from keras_iobox._training.state import FitState
+
+_METHODS: dict[str, Badness | Genetic | None] = {
+    "least_squares": None,
+    "badness": Badness(),
+    "genetic": Genetic(),
+}
+
+
+class PruneHiddenUnits(Stage[PruningResult]):
+    """Masks hidden units, filters and attention heads; `remove_dead_units` then cuts them out.
+
+    A unit is masked by zeroing the weights that read it, which stay zero for the rest of the fit.
+
+    Args:
+        data: Calibration data in any form that `fit` takes. A random sample of it is used. Only
+            badness and the accuracy fitnesses need labels.
+        method: `"least_squares"` drops the units that the others rebuild best. `"badness"` and
+            `"genetic"` follow the pruning paper; `Badness(...)` and `Genetic(...)` have settings.
+        fraction: The share of each layer's units to remove, or a `Budget`. With None, as many as
+            keep the outputs within `Budget().distance`.
+        layers: The layers whose units to remove: layers, names or a predicate. By default, all
+            for which that is provably safe; `result.skipped` says why the others are not.
+        start_from_epoch: When to prune. By default the stages spread over the fit.
+        refit: Solve the layers that read the removed units again, by least squares.
+        seed: For the sample of `data` and for the search.
+        verbose: Print a line, and a progress bar for a long search. `"auto"` follows `fit`.
+
+    Example:
+
+    ```python
+    model.fit(x, y, epochs=20, callbacks=[iobox.PruneHiddenUnits(x, fraction=0.5)])
+    small = iobox.remove_dead_units(model)
+    ```
+    """
+
+    order = 1
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        method: Literal["least_squares", "badness", "genetic"]
+        | Badness
+        | Genetic = "least_squares",
+        fraction: float | Budget | None = None,
+        layers: LayerChoice = None,
+        start_from_epoch: int | None = None,
+        refit: bool = True,
+        seed: int | None = 0,
+        verbose: int | str = "auto",
+    ) -> None:
+        super().__init__(layers, start_from_epoch, verbose)
+        if not isinstance(method, Badness | Genetic):
+            check_choice("method", method, _METHODS)
+        check_choice("refit", refit, (False, True))
+        if seed is not None:
+            check_integer("seed", seed, 0)
+        settings = _METHODS[method] if isinstance(method, str) else method
+        budget = fraction if isinstance(fraction, Budget) else Budget(fraction)
+        if isinstance(settings, Genetic) and settings.free and budget != Budget():
+            raise ValueError(
+                "Genetic(free=True) chooses the number of units itself, so `fraction` must be "
+                f"None. Received: fraction={fraction!r}"
+            )
+        self.data = data
+        self._recipe = Recipe(settings, budget, self.layers, refit, seed)
+
+    def prepare(self, fit: FitState) -> None:
+        self._pruner = Pruner(fit.model, self.data, self._recipe)
+
+    def apply(self, fit: FitState) -> PruningResult:
+        pruner, units = self._pruner, self._pruner.units
+        del self._pruner  # It holds the sample of data.
+        choice = pruner.choose(self.verbosity)
+        changes = pruner.changes(choice.removed)
+        for reader, mask in masks(units, choice.removed).items():
+            if hold := fit.holds.get(id(reader.kernel)):
+                hold.prune(mask)
+        for key, (variable, values) in changes.items():
+            if variable.constraint is not None and variable.trainable:
+                values = constrained(variable, values)
+            (fit.holds[key].write if key in fit.holds else variable.assign)(values)
+
+        dead, layers = ~units.alive(), {}
+        for producer in dict.fromkeys(p for group in pruner.groups for p in group.producers):
+            own = units.of[producer.slots]
+            layers[units.path(producer)] = LayerUnits(
+                width=len(own),
+                removed=tuple(np.flatnonzero(dead[own]).tolist()),
+                badness=None if choice.badness is None else tuple(choice.badness[own].tolist()),
+            )
+        return PruningResult(
+            layers=layers, distance=choice.distance, history=choice.history, skipped=pruner.skipped
+        )

@@ -1,0 +1,66 @@
+"""The base of the callbacks. A stage only says what to do; the coordinator says when."""
+
+from typing import Any, ClassVar, Generic, TypeVar
+
+import keras
+
+from keras_iobox._arguments import check_choice, check_integer
+from keras_iobox._graph.layers import LayerChoice, as_choice
+from keras_iobox._keras_internals import calling_list
+from keras_iobox._training.coordinator import Coordinator
+from keras_iobox._training.results import StageResult
+from keras_iobox._training.state import FitState
+
+Result = TypeVar("Result", bound=StageResult)
+
+
+class Stage(keras.callbacks.Callback, Generic[Result]):
+    """A callback that changes the model once, at a point of the fit.
+
+    Attributes:
+        result: What the stage found in the last fit; None until it has been applied.
+    """
+
+    order: ClassVar[int]
+
+    def __init__(
+        self, layers: LayerChoice, start_from_epoch: int | None, verbose: int | str
+    ) -> None:
+        super().__init__()
+        if start_from_epoch is not None:
+            check_integer("start_from_epoch", start_from_epoch, 0)
+        check_choice("verbose", verbose, ("auto", 0, 1, 2))
+        self.layers = as_choice(layers)
+        self.start_from_epoch = start_from_epoch
+        self.verbose = verbose
+        self.result: Result | None = None
+
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        if (callbacks := calling_list(self)) is not None:
+            Coordinator.enlist(self, callbacks)
+
+    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+        if calling_list(self) is None:
+            raise RuntimeError(
+                f"{type(self).__name__} was called by hand. "
+                "Pass it to `model.fit(..., callbacks=[...])`."
+            )
+
+    @property
+    def verbosity(self) -> int:
+        verbose = self.params.get("verbose", 0) if self.verbose == "auto" else self.verbose
+        return 1 if verbose == "auto" else int(verbose)
+
+    def prepare(self, fit: FitState) -> None:
+        """Check everything, before training starts, and change nothing."""
+        raise NotImplementedError
+
+    def lead_up(self, fit: FitState, share: float) -> None:
+        """Called every few steps until `apply`, with the share of that time just passed."""
+
+    def apply(self, fit: FitState) -> Result:
+        raise NotImplementedError
+
+    def resume(self, fit: FitState, result: Result) -> None:
+        """Carry on from a backup that was made after `apply` gave `result`."""

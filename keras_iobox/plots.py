@@ -1,0 +1,102 @@
+"""Matplotlib figures. Each function draws on `ax`, or on a new figure, and returns the axes."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+
+from keras_iobox._arguments import check_choice
+from keras_iobox._data import to_numpy
+from keras_iobox._graph.layers import LayerChoice, as_choice, chosen, kernels
+from keras_iobox._training.results import BoxResult, PruningResult
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def _axes(ax: "Axes | None", xlabel: str, ylabel: str) -> "Axes":
+    if ax is None:
+        try:
+            from matplotlib import pyplot
+        except ImportError as error:
+            raise ImportError("Plots need Matplotlib: run `pip install matplotlib`.") from error
+        ax = pyplot.subplots(layout="constrained")[1]
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    return ax
+
+
+def _pick(options: Mapping[str, Any], argument: str, name: str | None) -> Any:
+    if not options:
+        raise ValueError(f"This result has no {argument} to draw. Pass the result of one that has.")
+    check_choice(argument, name := name or next(iter(options)), options)
+    return options[name]
+
+
+def mixture(result: BoxResult, *, kernel: str | None = None, ax: "Axes | None" = None) -> "Axes":
+    """The two groups' densities over |w|, with p1 and p2, for a kernel (by default the first)."""
+    box = _pick(result.kernels, "kernel", kernel)
+    ax = _axes(ax, "|w|", "density")
+    top = box.mixture.means[0] + 3 * box.mixture.sds[0]
+    sizes = np.geomspace(min(box.p2 or top, top / 100) / 10, top, 400)
+    densities = np.exp(box.mixture.log_densities(sizes))
+    ax.plot(sizes, densities[0], label=f"outer group ({box.outer_share:.0%})")
+    ax.plot(sizes, densities[1], label=f"inner group ({box.inner_share:.0%})")
+    ax.axvline(box.p1, color="black", linestyle="--", label=f"p1 = {box.p1:.3g}")
+    ax.axvline(box.p2, color="black", linestyle=":", label=f"p2 = {box.p2:.3g}")
+    ax.set(xscale="log", yscale="log", ylim=(densities[0].max() / 100, densities.max() * 2))
+    ax.legend()
+    return ax
+
+
+def weight_histogram(
+    model: keras.Model, *, layers: LayerChoice = None, ax: "Axes | None" = None
+) -> "Axes":
+    """The weights of the chosen layers' kernels, on a logarithmic count axis."""
+    wanted = chosen(model, as_choice(layers))
+    drawn = [kernel for kernel in kernels(model) if id(kernel.place.layer) in wanted]
+    ax = _axes(ax, "weight", "count")
+    ax.hist(np.concatenate([to_numpy(k.variable).ravel() for k in drawn]), bins=151, log=True)
+    return ax
+
+
+def accuracy_by_units_removed(
+    curves: Mapping[str, Mapping[int, float]], *, ax: "Axes | None" = None
+) -> "Axes":
+    """One line for each method in `curves`, which maps its name to {units removed: accuracy}."""
+    ax = _axes(ax, "units removed", "accuracy")
+    for name, curve in curves.items():
+        ax.plot(list(curve), list(curve.values()), marker=".", label=name)
+    ax.legend()
+    return ax
+
+
+def removed_units_histogram(
+    result: PruningResult, *, layer: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """How many units the genetic algorithm's masks removed, over all generations of a layer."""
+    generations = _pick(result.history, "layer", layer)
+    counts = np.bincount([count for generation in generations for count in generation.removed])
+    ax = _axes(ax, "units removed", "masks")
+    ax.bar(np.arange(len(counts)), counts)
+    ax.locator_params(axis="x", integer=True)
+    return ax
+
+
+def accuracy_by_class(
+    labels: Sequence[Any] | np.ndarray, predictions: Mapping[str, Any], *, ax: "Axes | None" = None
+) -> "Axes":
+    """A bar for each class and model. `predictions` maps a name to labels or class scores."""
+    labels = np.asarray(labels)
+    classes = np.unique(labels)
+    ax = _axes(ax, "class", "accuracy")
+    width = 0.8 / len(predictions)
+    for index, (name, predicted) in enumerate(predictions.items()):
+        predicted = np.asarray(predicted)
+        if predicted.ndim == 2:
+            predicted = predicted.argmax(1) if predicted.shape[1] > 1 else predicted[:, 0] > 0.5
+        hits = [np.mean(predicted[labels == label] == label) for label in classes]
+        ax.bar(np.arange(len(classes)) - 0.4 + (index + 0.5) * width, hits, width, label=name)
+    ax.set_xticks(range(len(classes)), classes)
+    ax.legend(loc="lower right", framealpha=1)
+    return ax
