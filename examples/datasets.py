@@ -16,8 +16,8 @@ GLIOMA_URL = f"{UCI}/759/glioma+grading+clinical+and+mutation+features+dataset.z
 SEMEION_URL = f"{UCI}/178/semeion+handwritten+digit.zip"
 # SHA-256 of each table's numbers in hundredths, so that line ends and trailing zeros don't count.
 CHECKSUMS = {
-    "TCGA_InfoWithGrade.csv": "GLIOMASUM",
-    "semeion.data": "SEMEIONSUM",
+    "TCGA_InfoWithGrade.csv": "d41f35e6a92adc8dea777f0e2b84b85daea81c125c298802e721ad83c187e1e2",
+    "semeion.data": "717fdcf36b35ad0c05e273e295cd586f7bc10e3fb95cdc50fd5afc9eb2ab2e65",
 }
 DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
 

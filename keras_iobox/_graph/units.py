@@ -77,7 +77,8 @@ class Units:
         """
         alive = np.ones(self.count, bool)
         links = {
-            reader: reader.matrix(to_numpy(reader.kernel)).any(axis=0) for reader in self.readers
+            reader: np.any(reader.matrix(to_numpy(reader.kernel)), axis=0)
+            for reader in self.readers
         }
         # A unit that only dead units read is dead too.
         while True:
@@ -86,7 +87,7 @@ class Units:
                 read[group.units] = False
             for reader, link in links.items():
                 columns = slice(None) if reader.outputs is None else alive[self.of[reader.outputs]]
-                needed = link[:, columns].any(axis=1)
+                needed = np.any(link[:, columns], axis=1)
                 if absorbed and reader in absorbed:
                     needed &= ~absorbed[reader]
                 read[self.of[reader.slots[needed]]] = True
@@ -100,8 +101,9 @@ class Units:
     def _groups(self, free: np.ndarray) -> Iterator[Group]:
         # Split the units until those that share a label appear equally often in every list.
         labels = free.astype(np.int64)
-        for holder in (*self.ledger.carried.values(), *self.readers):
-            units, counts = np.unique(self.of[holder.slots], return_counts=True)
+        lists = [c.slots for c in self.ledger.carried.values()] + [r.slots for r in self.readers]
+        for slots in lists:
+            units, counts = np.unique(self.of[slots], return_counts=True)
             split = np.unique(labels[units] * (counts.max() + 1) + counts, return_inverse=True)[1]
             labels[units] = labels.max() + 1 + split
         made = [(producer, set(labels[self.of[producer.slots]])) for producer in self.producers]

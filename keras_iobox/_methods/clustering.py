@@ -72,7 +72,7 @@ class Ties:
     @property
     def count(self) -> int:
         """How many values the weights may take."""
-        return len(self.centroids) - (self._sizes[0] == 0)
+        return len(self.centroids) - int(self._sizes[0] == 0)
 
     def weights(self) -> np.ndarray:
         return self.centroids.take(self.groups).reshape(self.shape)

@@ -1,12 +1,13 @@
 """Propagating the output error back to each hidden unit."""
 
 import functools
+import math
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_iobox._data import Batch, to_numpy, to_tensors
+from keras_iobox._data import Batch, to_tensors
 from keras_iobox._graph.probes import gradients, inference, on_preactivation, record
 from keras_iobox._graph.readers import as_rows
 from keras_iobox._graph.units import Group, Units
@@ -39,14 +40,13 @@ def objective(units: Units, batch: Batch, error: str) -> Any:
         predictions = model(x, training=False)
         return model.compute_loss(x, y, predictions, sample_weight, training=False) * batch.size
     last = _output_layer(units)
-    with inference():
-        outputs = to_numpy(model(x, training=False))
-    targets = batch.y.reshape(outputs.shape) if batch.y.size == outputs.size else None
-    if targets is None:
-        targets = np.eye(outputs.shape[-1])[batch.y.astype(int).reshape(outputs.shape[:-1])]
     ((logits,),) = record([functools.partial(on_preactivation, last)], lambda: model(x))
-    errors = paper_output_error(targets, outputs).astype(np.float32)
-    return keras.ops.sum(keras.ops.multiply(logits, errors))
+    logits, shape = keras.ops.cast(logits, "float32"), tuple(logits.shape)
+    if batch.y.size != math.prod(shape):
+        y = keras.ops.one_hot(batch.y.astype(int).reshape(shape[:-1]), shape[-1])
+    targets = keras.ops.cast(keras.ops.reshape(y, shape), "float32")
+    errors = paper_output_error(targets, last.activation(logits))
+    return keras.ops.sum(logits * keras.ops.stop_gradient(errors))
 
 
 def _output_layer(units: Units) -> keras.Layer:

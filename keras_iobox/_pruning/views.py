@@ -96,7 +96,7 @@ def _projection(run: Any, reference: list[np.ndarray], rng: np.random.Generator)
         if usual.min() >= 0 and usual.max() <= 1:
             # Distance between square roots of probabilities is KL divergence, to second order.
             output, usual = keras.ops.sqrt(keras.ops.relu(output) + 1e-8), np.sqrt(usual)
-        signs = rng.choice(np.float32([-1, 1]), tuple(output.shape))
+        signs = rng.choice(np.array([-1, 1], np.float32), tuple(output.shape))
         scale = spread(usual) * np.sqrt(signs[0].size)
         total += keras.ops.sum(keras.ops.multiply(output, signs)) / float(scale)
     return total

@@ -13,7 +13,8 @@ _FILE = "keras_iobox.json"
 
 
 def write(backup: keras.callbacks.BackupAndRestore, entries: dict[str, Any]) -> None:
-    files.makedirs(backup.backup_dir)
+    if not files.exists(backup.backup_dir):
+        files.makedirs(backup.backup_dir)
     with files.File(files.join(backup.backup_dir, _FILE), "w") as file:
         file.write(json.dumps(entries, default=_encode))
 

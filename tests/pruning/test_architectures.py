@@ -1,0 +1,36 @@
+import architectures as zoo
+import numpy as np
+import pytest
+from helpers import predict
+
+import keras_iobox as iobox
+
+BUILDERS = {
+    "residual": lambda: zoo.image_model(["norm", "residual", "squeeze excite", "shared"], True),
+    "mobile": lambda: zoo.image_model(["depthwise", "separable", "grouped", "transposed"]),
+    "nested": lambda: zoo.image_model(["nested", "concatenate", "split sum", "layer norm"]),
+    "transformer": zoo.transformer,
+    "recurrent": zoo.recurrent,
+    "other ranks": zoo.other_ranks,
+}
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_pruning_narrows_the_model_and_the_refit_brings_it_closer(name):
+    rng = np.random.default_rng(0)
+    model = zoo.randomize(BUILDERS[name](), rng)
+    model.compile("sgd", "mse")
+    x, weights, errors = zoo.inputs_for(model, rng, 128), model.get_weights(), []
+    y, before = model.predict(x, verbose=0), predict(model, x)
+    for method, refit in (("badness", False), ("genetic", True)):
+        model.set_weights(weights)
+        stage = iobox.PruneHiddenUnits((x, y), method=method, fraction=0.25, refit=refit)
+        model.fit(x, y, epochs=0, callbacks=[stage], verbose=0)
+        errors.append(np.mean((predict(model, x) - before) ** 2))
+    small = iobox.remove_dead_units(model)
+    assert errors[1] < errors[0] / 2
+    assert all(layer.removed for layer in stage.result.layers.values())
+    assert predict(small, x) == pytest.approx(predict(model, x), abs=1e-4)
+    if name == "transformer":
+        assert (small.get_layer("heads").num_heads, small.get_layer("expand").units) == (3, 24)
+        assert "contract" in stage.result.skipped

@@ -1,0 +1,71 @@
+"""These fail when Keras changes the undocumented behaviour that the package leans on."""
+
+import keras
+import numpy as np
+import pytest
+from helpers import blobs, fit, kernel, mlp
+
+from keras_iobox import _keras_internals as internals
+
+
+def test_a_callback_finds_its_siblings_and_the_training_inputs():
+    class Curious(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.found = internals.calling_list(self).callbacks, internals.training_inputs().shape
+
+    curious, sibling = Curious(), keras.callbacks.TerminateOnNaN()
+    fit(mlp(), curious, sibling, epochs=1)
+    assert sibling in curious.found[0]
+    assert curious.found[1] == (64, 12)
+
+
+def test_a_lent_constraint_holds_for_its_steps_only():
+    model, peaks = mlp(), []
+    variable = model.get_layer("first").kernel
+    lent = [(variable, lambda weights: keras.ops.clip(weights, -1e-3, 1e-3))]
+    function = internals.new_train_function(model)
+
+    def lend(batch, logs):
+        if batch == 2:
+            internals.run_next_step_with(model, function, lent)
+
+    class Watch(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            peaks.append(abs(kernel(self.model, "first")).max() < 1.001e-3)
+
+    fit(model, keras.callbacks.LambdaCallback(on_train_batch_begin=lend), Watch(), epochs=1)
+    assert peaks == [False, False, True, False]
+    assert variable.constraint is None
+
+
+def test_moving_averages_are_found_behind_loss_scaling():
+    model = mlp(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(use_ema=True)))
+    fit(model, epochs=1)
+    pairs = internals.moving_averages(model)
+    assert len(pairs) == 6
+    for variable, average in pairs:
+        assert np.array_equal(variable.numpy(), average.numpy())
+
+
+def test_asking_whether_a_checkpoint_saves_does_not_count_as_a_batch():
+    checkpoint = keras.callbacks.ModelCheckpoint("unused.keras", save_freq=3)
+    assert [internals.saves_after_batch(checkpoint, n) for n in (2, 2, 1)] == [True, True, False]
+
+
+def test_only_a_model_that_runs_its_graph_is_a_function():
+    class OwnCall(keras.Sequential):
+        def call(self, inputs):
+            return super().call(inputs) * 2
+
+    calls = internals.graph_calls(internals.as_function(mlp()))
+    assert [call[0].name for call in calls] == ["first", "second", "last"]
+    assert internals.as_function(OwnCall([keras.Input((2,)), keras.layers.Dense(2)])) is None
+    assert internals.as_function(keras.layers.Dense(2)) is None
+
+
+def test_batches_and_compile_arguments():
+    batches, count = internals.numpy_batches(*blobs(), None, 100)
+    assert ([len(x) for x, _ in batches], count) == ([100, 100, 56], 3)
+    assert internals.compile_arguments(mlp())["loss"] == "sparse_categorical_crossentropy"
+    with pytest.raises(RuntimeError, match="only run inside"):
+        internals.training_inputs()
