@@ -1,5 +1,7 @@
 """Make Keras 3 models small, and find the inputs that matter."""
 
+from typing import TYPE_CHECKING, Any
+
 from keras_iobox import plots
 from keras_iobox._files.compact import save_compact
 from keras_iobox._graph.flow import Flow
@@ -7,24 +9,42 @@ from keras_iobox._graph.rules import register_rule
 from keras_iobox._graph.surgery import remove_dead_units
 from keras_iobox._pruning.settings import Badness, Budget, Genetic
 from keras_iobox._report import Report, compare
+from keras_iobox._selection.layer import IOWFI
+from keras_iobox._selection.posterior import Posterior, SwitchPoint
 from keras_iobox._training.box_callback import InOutBoxCallback
 from keras_iobox._training.cluster_after import ClusterAfter
 from keras_iobox._training.in_out_box import InOutBox
 from keras_iobox._training.prune_units import PruneHiddenUnits
 
+if TYPE_CHECKING:
+    from keras_iobox._selection.selector import IOWFISelector
+
 __all__ = [
+    "IOWFI",
     "Badness",
     "Budget",
     "ClusterAfter",
     "Flow",
     "Genetic",
+    "IOWFISelector",
     "InOutBox",
     "InOutBoxCallback",
+    "Posterior",
     "PruneHiddenUnits",
     "Report",
+    "SwitchPoint",
     "compare",
     "plots",
     "register_rule",
     "remove_dead_units",
     "save_compact",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # The selector's base classes would make every import of this package load scikit-learn.
+    if name == "IOWFISelector":
+        from keras_iobox._selection.selector import IOWFISelector
+
+        return IOWFISelector
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

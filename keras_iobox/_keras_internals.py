@@ -164,3 +164,8 @@ def graph_inputs(function: keras.Function, inputs: Any) -> list[Any]:
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
     """What `compile` was given. The public config would need custom losses to be registered."""
     return dict(model._compile_config.config)
+
+
+def untrack(layer: keras.Layer, variable: keras.Variable) -> None:
+    """Take a weight off a layer that is not built yet."""
+    layer._untrack_variable(variable)

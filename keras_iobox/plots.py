@@ -9,6 +9,7 @@ import numpy as np
 from keras_iobox._arguments import check_choice
 from keras_iobox._data import to_numpy
 from keras_iobox._graph.layers import LayerChoice, as_choice, chosen, kernels
+from keras_iobox._selection.posterior import Posterior
 from keras_iobox._training.results import BoxResult, PruningResult
 
 if TYPE_CHECKING:
@@ -99,4 +100,46 @@ def accuracy_by_class(
         ax.bar(np.arange(len(classes)) - 0.4 + (index + 0.5) * width, hits, width, label=name)
     ax.set_xticks(range(len(classes)), classes)
     ax.legend(loc="lower right", framealpha=1)
+    return ax
+
+
+def _selection(fitted: Any) -> tuple[np.ndarray, np.ndarray, Any, Posterior | None]:
+    """The scores, support, names and posterior of an `IOWFI` or an `IOWFISelector`."""
+    if getattr(fitted, "scores", None) is not None:
+        support = np.isin(np.arange(len(fitted.scores)), fitted.indices)
+        return fitted.scores, support, fitted.feature_names, fitted.posterior
+    if hasattr(fitted, "scores_"):
+        names = getattr(fitted, "feature_names_in_", None)
+        return np.asarray(fitted.scores_), fitted.support_, names, fitted.posterior_
+    raise ValueError(f"Pass an adapted IOWFI or a fitted IOWFISelector. Received: {fitted!r}")
+
+
+def ranked_scores(fitted: Any, *, top: int = 40, ax: "Axes | None" = None) -> "Axes":
+    """The `top` scores of an `IOWFI` or `IOWFISelector`, over the switch point's posterior."""
+    scores, support, names, posterior = _selection(fitted)
+    order = np.lexsort((~support, -scores))[:top]
+    ax = _axes(ax, "", "IOW-FI score")
+    ranks = np.arange(len(order))
+    for label, where in (("selected", support[order]), ("dropped", ~support[order])):
+        ax.plot(ranks[where], scores[order][where], "o", label=label)
+    labels = [str(index if names is None else names[index]) for index in order]
+    ax.set_xticks(ranks, labels, rotation=90, parse_math=False)
+    if posterior is not None:
+        kept = np.append(posterior.probabilities[np.lexsort((~support, -scores))], 0)
+        switches = -np.diff(kept)[: len(order)]
+        options = {"color": "grey", "alpha": 0.4, "transform": ax.get_xaxis_transform()}
+        ax.bar(ranks + 0.5, switches, label="P(switch here); full height is 1", **options)
+        ax.set_ylim(
+            np.add([scores[order].min(), scores.max()], np.ptp(scores) * np.array([-0.05, 0.05]))
+        )
+    ax.legend()
+    return ax
+
+
+def mcmc_trace(fitted: Any, *, parameter: str = "switch_point", ax: "Axes | None" = None) -> "Axes":
+    """One parameter's draws in the first four chains, for an `IOWFI` or `IOWFISelector`."""
+    posterior = _selection(fitted)[3]
+    draws = _pick(posterior.draws if posterior else {}, "parameter", parameter)
+    ax = _axes(ax, "draw", parameter)
+    ax.plot(draws[:4].T, linewidth=0.6, alpha=0.7)
     return ax

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import blobs, fit, mlp, once
 from matplotlib.figure import Figure
@@ -33,3 +34,16 @@ def test_accuracy_figures():
     assert heights(ax) == [0.5, 1, 1, 0]
     ax = plots.accuracy_by_units_removed({"method": {0: 0.9, 4: 0.8}})
     assert ax.lines[0].get_xydata().tolist() == [[0, 0.9], [4, 0.8]]
+
+
+def test_selection_figures():
+    x = np.random.default_rng(0).normal(size=(300, 4))
+    frame = pd.DataFrame(x, columns=["a", "$b_$", "c", "d"])
+    layer = iobox.IOWFI()
+    layer.adapt(frame, x[:, 1] > 0)
+    for fitted in (layer, iobox.IOWFISelector(random_state=0).fit(frame, x[:, 1] > 0)):
+        ax = plots.ranked_scores(fitted)
+        ax.figure.canvas.draw()
+        assert ax.get_xticklabels()[0].get_text() == "$b_$"
+        assert heights(ax) == pytest.approx([1, 0, 0, 0], abs=0.01)
+        assert [len(line.get_ydata()) for line in plots.mcmc_trace(fitted).lines] == [200] * 4

@@ -1,11 +1,14 @@
 """Epoch time and accuracy of clustered, boxed and masked training, against plain and TFMOT.
 
 Fashion-MNIST, 784-300-100-10, batch 128, Adam. Everything starts from the same weights, trained
-for 8 epochs, and runs 4 more. An epoch's time is the mean of the last three, so it leaves out
-set-up and compilation. TFMOT gets the better of two initializers, by validation accuracy, and the
-faster of XLA on and off.
+for 8 epochs, and runs 4 more. An epoch's time is the mean of the last three, which leaves out
+set-up and compilation, and the better of two runs. TFMOT gets the faster of XLA on and off, and
+for accuracy the better of two initializers on validation rows.
+
+Usage: fine_tuning.py speed | accuracy [tensorflow] [jax] [torch] [TFMOT]
 """
 
+import sys
 import tempfile
 import time
 
@@ -16,11 +19,11 @@ from common import BACKENDS, datasets, dispatch, in_process, mlp
 SEEDS, EPOCHS = range(3), 4
 
 
-def train_dense(folder):
+def train_dense(folder, seeds):
     import keras
 
     train, _, _ = datasets.fashion_mnist()
-    for seed in SEEDS:
+    for seed in seeds:
         keras.utils.set_random_seed(seed)
         (model := mlp(keras)).fit(*train, batch_size=128, epochs=8, verbose=0)
         np.savez(f"{folder}/{seed}.npz", *model.get_weights())
@@ -33,72 +36,89 @@ def start(keras, folder, seed):
     return model
 
 
-def fine_tune(keras, model, data, callbacks=(), epochs=EPOCHS):
+def fine_tune(keras, model, data, xla, callbacks=(), epochs=EPOCHS):
     train, validation, test = data
     ends = []
     clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"], jit_compile=xla)
     model.fit(*train, batch_size=128, epochs=epochs, callbacks=[*callbacks, clock], verbose=0)
-    scores = (model.evaluate(*part, batch_size=1000, verbose=0)[1] for part in (validation, test))
-    return dict(
-        zip(("seconds", "validation", "test"), (np.diff(ends).mean(), *scores), strict=True)
-    )
+    return {
+        "seconds": np.diff(ends).mean(),
+        "validation": model.evaluate(*validation, batch_size=1000, verbose=0)[1],
+        "test": model.evaluate(*test, batch_size=1000, verbose=0)[1],
+    }
 
 
-def ours(folder):
+def ours(folder, seeds, names, xla):
     import keras
 
     import keras_iobox as iobox
 
     data, now = datasets.fashion_mnist(), {"start_from_epoch": 0}
     recipes = {
-        "4 clusters": lambda: [iobox.ClusterAfter(4, **now)],
-        "boxed": lambda: [iobox.InOutBoxCallback(**now)],
         "plain": lambda: [],
-        "masked": lambda: [iobox.PruneHiddenUnits(data[0], fraction=0.5, **now)],
+        "4 clusters": lambda: [iobox.ClusterAfter(4, **now)],
         "16 clusters": lambda: [iobox.ClusterAfter(16, **now)],
+        "boxed": lambda: [iobox.InOutBoxCallback(**now)],
+        "masked": lambda: [iobox.PruneHiddenUnits(data[0], fraction=0.5, **now)],
     }
     return [
-        {"run": name, **fine_tune(keras, start(keras, folder, seed), data, callbacks())}
-        for seed in SEEDS
-        for name, callbacks in recipes.items()
+        {"run": name, **fine_tune(keras, start(keras, folder, seed), data, xla, recipes[name]())}
+        for seed in seeds
+        for name in names
     ]
 
 
-def tfmot(folder):
+def tfmot(folder, seeds, clusters, settings, epochs):
+    """A list of runs for each setting, which is an initializer and whether to use XLA."""
     import tf_keras as keras
     from tensorflow_model_optimization import clustering
 
-    data, inits = datasets.fashion_mnist(), clustering.keras.CentroidInitialization
+    data = datasets.fashion_mnist()
 
-    def run(seed, clusters, init, xla, epochs=EPOCHS):
+    def run(seed, init, xla):
+        init = clustering.keras.CentroidInitialization[init]
         model = clustering.keras.cluster_weights(start(keras, folder, seed), clusters, init)
-        model.compile("adam", "sparse_categorical_crossentropy", ["accuracy"], jit_compile=xla)
-        return {"run": f"{clusters} clusters", **fine_tune(keras, model, data, epochs=epochs)}
+        return {"run": f"{clusters} clusters", **fine_tune(keras, model, data, xla, epochs=epochs)}
 
-    rows = []
-    for clusters in (4, 16):
-        xla = min((False, True), key=lambda on: run(0, clusters, inits.LINEAR, on, 2)["seconds"])
-        options = [
-            [run(seed, clusters, init, xla) for seed in SEEDS]
-            for init in (inits.LINEAR, inits.KMEANS_PLUS_PLUS)
-        ]
-        rows += max(options, key=lambda runs: sum(row["validation"] for row in runs))
-    return rows
+    return [[run(seed, *setting) for seed in seeds] for setting in settings]
+
+
+def speed(folder):
+    in_process(train_dense, folder, [0])
+    names, table = ["plain", "16 clusters", "boxed", "masked"], {}
+    for backend, xla in (*((backend, "auto") for backend in BACKENDS), ("tensorflow", True)):
+        runs = pd.DataFrame(in_process(ours, folder, [0, 0], names, xla, backend=backend))
+        seconds = runs.groupby("run", sort=False)["seconds"].min()
+        table[backend + " with XLA" * (xla is True)] = seconds
+    settings = [("LINEAR", False), ("LINEAR", True)]
+    runs = in_process(tfmot, folder, [0], 16, settings, 3, backend="tensorflow")
+    peer, table = min(run["seconds"] for (run,) in runs), pd.DataFrame(table).T
+    ratios = table[names[1:]].div(table["plain"], axis=0).add_suffix(" / plain")
+    ratios["TFMOT / clustered"] = peer / table["16 clusters"]
+    print(f"TFMOT: {peer:.2f} s an epoch", table.round(2), ratios.round(2).to_string(), sep="\n")
+
+
+def accuracy(folder, contenders):
+    in_process(train_dense, folder, list(SEEDS))
+    names, runs = ["plain", "4 clusters", "16 clusters"], {}
+    for backend in set(contenders) & set(BACKENDS):
+        runs[backend] = in_process(ours, folder, list(SEEDS), names, "auto", backend=backend)
+    for clusters in (4, 16) if "TFMOT" in contenders else ():
+        arguments = list(SEEDS), clusters, [("LINEAR", False), ("KMEANS_PLUS_PLUS", False)], EPOCHS
+        options = in_process(tfmot, folder, *arguments, backend="tensorflow")
+        best = max(options, key=lambda rows: sum(row["validation"] for row in rows))
+        runs.setdefault("TFMOT", []).extend(best)
+    rows = pd.concat({name: pd.DataFrame(found) for name, found in runs.items()}, names=["on", ""])
+    print(rows.groupby(["on", "run"], sort=False)["test"].agg(["mean", "std"]).round(4))
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        in_process(train_dense, folder)
-        runs = {backend: in_process(ours, folder, backend=backend) for backend in BACKENDS}
-        runs["TFMOT"] = in_process(tfmot, folder, backend="tensorflow")
-    rows = pd.concat({name: pd.DataFrame(found) for name, found in runs.items()}, names=["on", ""])
-    table = rows.groupby(["on", "run"], sort=False).agg(
-        seconds=("seconds", "median"), accuracy=("test", "mean"), sd=("test", "std")
-    )
-    seconds = table["seconds"]
-    table["over plain"] = seconds.div(seconds.xs("plain", level="run"), level="on")
-    table["TFMOT over this"] = seconds.rdiv(seconds["TFMOT"], level="run")
-    print(table.round(4).to_string())
+        if sys.argv[1:2] == ["accuracy"]:
+            accuracy(folder, sys.argv[2:] or [*BACKENDS, "TFMOT"])
+        else:
+            speed(folder)
 
 
 dispatch(main)

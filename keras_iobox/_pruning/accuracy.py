@@ -80,26 +80,37 @@ class MaskedAccuracy:
     def _through_dense(self, reader: Reader, masks: np.ndarray) -> np.ndarray:
         """Mask the kernel instead of the activations, so that many masks share one product."""
         layer, (value,) = reader.layer, reader.steps[0].outputs
-        inputs = np.concatenate([to_numpy(*tensors.values()) for tensors in self._cached])
+        inputs = self._dense_inputs
         kernel = to_numpy(next((w for v, w in self._weights if v is reader.kernel), reader.kernel))
         bias = to_numpy(layer.bias) if layer.use_bias else np.zeros(layer.units, np.float32)
         keeps_order = layer.activation in (keras.activations.softmax, keras.activations.linear)
         is_last = value in self._graph.outputs and keeps_order and layer.units > 1
         on = self._channels(reader, masks)
-        size = max(_CHUNK_NUMBERS // (len(inputs) * layer.units), 1 if is_last else 8)
+        size = max(_CHUNK_NUMBERS // (inputs.shape[1] * layer.units), 1 if is_last else 4)
+        # A population soon agrees on most units, so only each mask's differences are multiplied.
+        usual = np.round(on.mean(axis=0))
+        base = inputs.T @ (kernel * usual[:, None]) + bias
         found = []
         for chunk in np.split(on, range(size, len(on), size)):
             if is_last:
-                scores = (kernel.T[:, None] * chunk).reshape(-1, len(kernel)) @ inputs.T
+                scores = (kernel.T[:, None] * chunk).reshape(-1, len(kernel)) @ inputs
                 scores = scores.reshape(layer.units, len(chunk), -1)
                 scores += bias[:, None, None]
             else:
-                scores = inputs @ (kernel[:, None] * chunk.T[..., None]).reshape(len(kernel), -1)
-                scores = scores.reshape(-1, layer.units)
-                scores += bias
-                scores = self._rest(layer, value, scores).reshape(len(inputs), len(chunk), -1).T
+                scores = np.empty((len(chunk), *base.shape), base.dtype)
+                for own, change in zip(scores, chunk - usual, strict=True):
+                    rows = np.flatnonzero(change)
+                    np.matmul(inputs[rows].T, kernel[rows] * change[rows, None], out=own)
+                scores += base
+                scores = self._rest(layer, value, scores.reshape(-1, layer.units))
+                scores = scores.reshape(len(chunk), len(base), -1).transpose(2, 0, 1)
             found.append(self._accuracy(scores))
         return np.concatenate(found)
+
+    @functools.cached_property
+    def _dense_inputs(self) -> np.ndarray:
+        """The reader's inputs, one row for each unit."""
+        return np.concatenate([to_numpy(*tensors.values()) for tensors in self._cached]).T.copy()
 
     def _rest(self, layer: keras.Layer, value: Value, preactivations: np.ndarray) -> np.ndarray:
         with inference(self._weights):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from keras_iobox._training.stage import Stage
 
 # Steps between the work done outside the train function, such as tying clusters again.
-_INTERVAL = 16
+_INTERVAL = 32
 # In the fit's last steps the groups are fixed and tied more often, so that the centroids and the
 # biases adapt to the final weights. At 4 clusters this is worth over half a point.
 _FINALE_STEPS, _FINALE_INTERVAL = 100, 2

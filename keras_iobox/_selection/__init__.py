@@ -1,0 +1,1 @@
+"""Feature selection by IOW-FI: as a Keras layer, and as a scikit-learn transformer."""

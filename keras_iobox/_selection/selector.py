@@ -1,0 +1,146 @@
+"""IOW-FI as a scikit-learn transformer."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.feature_selection import SelectorMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from keras_iobox._arguments import check_integer
+from keras_iobox._selection.posterior import SwitchPoint
+from keras_iobox._selection.select import NO_SIGNAL, Settings, select
+
+Column = str | int
+
+
+class IOWFISelector(SelectorMixin, BaseEstimator):
+    """Selects the columns that matter, and how many, from a table as you hold it.
+
+    Numbers at any scale, gaps, booleans, dates, text and categories, and sparse matrices all
+    serve. A categorical column is kept or dropped whole. If nothing predicts `y`, it warns and
+    selects nothing.
+
+    Args:
+        n_features_to_select: How many to keep, a group counting as one. By default a switch
+            point in the scores decides.
+        groups: Lists of columns, by name or position, that are kept or dropped together.
+        keep: Columns that must stay. The others are judged by what they add to these.
+        lam: The paper's lambda; see `IOWFI`.
+        switch_point: A `SwitchPoint`, to change the model or the MCMC settings.
+        task: `"auto"` takes fractions and many distinct numbers as a regression target.
+        random_state: A seed or generator. NumPy's global state is never used.
+
+    Attributes:
+        scores_: Each column's IOW-FI score; a Series by name if fitted on a DataFrame.
+        posterior_: The switch point's `Posterior`, or None for a fixed number or no signal.
+
+    Example:
+
+    ```python
+    selector = iobox.IOWFISelector(random_state=0).fit(frame, labels)
+    print(selector.get_feature_names_out())
+    ```
+    """
+
+    def __init__(
+        self,
+        n_features_to_select: int | None = None,
+        *,
+        groups: Sequence[Sequence[Column]] | None = None,
+        keep: Sequence[Column] | None = None,
+        lam: float = 0.5,
+        switch_point: SwitchPoint | None = None,
+        task: Literal["auto", "classification", "regression"] = "auto",
+        random_state: int | np.random.Generator | np.random.RandomState | None = None,
+    ) -> None:
+        self.n_features_to_select = n_features_to_select
+        self.groups = groups
+        self.keep = keep
+        self.lam = lam
+        self.switch_point = switch_point
+        self.task = task
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "IOWFISelector":
+        settings = Settings(self.n_features_to_select, self.lam, self.switch_point, self.task)
+        settings.check("n_features_to_select")
+        # On a blank copy, so that a failed fit leaves an earlier one whole.
+        table = _as_table(blank := IOWFISelector(), X, reset=True)
+        columns = table.columns if isinstance(table, pd.DataFrame) else None
+        features = np.arange(table.shape[1])
+        for group in self.groups or ():
+            members = features[_positions("groups", group, columns, len(features))]
+            features[np.isin(features, members)] = members.min(initial=len(features))
+        features = np.unique(features, return_inverse=True)[1]
+        keep = [self.keep] if isinstance(self.keep, str) else self.keep
+        required = features[
+            _positions("keep", () if keep is None else keep, columns, len(features))
+        ]
+        rng = np.random.default_rng(self.random_state)  # type: ignore[arg-type]
+        found = select(table, y, sample_weight, settings, rng, features, np.unique(required))
+        if settings.count is None and found.posterior is None:
+            warnings.warn(NO_SIGNAL, stacklevel=2)
+
+        vars(self).pop("feature_names_in_", None)
+        vars(self).update(
+            {name: value for name, value in vars(blank).items() if name.endswith("_")}
+        )
+        self.support_, self.posterior_ = found.support, found.posterior
+        self.scores_ = found.scores if columns is None else pd.Series(found.scores, columns)
+        return self
+
+    def transform(self, X: Any) -> Any:
+        """The chosen columns of `X`, unchanged. A DataFrame stays a DataFrame."""
+        check_is_fitted(self)
+        table = _as_table(self, X, reset=False)
+        if not isinstance(table, pd.DataFrame):
+            return table[:, self.support_]
+        # scikit-learn only compares names that are text.
+        if isinstance(self.scores_, pd.Series) and not table.columns.equals(self.scores_.index):
+            raise ValueError(
+                f"The columns {list(table.columns)} are not those seen in `fit`, "
+                f"{list(self.scores_.index)}, in the same order. Reorder them."
+            )
+        return table.loc[:, self.support_]
+
+    def _get_support_mask(self) -> np.ndarray:
+        check_is_fitted(self)
+        return self.support_
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = tags.target_tags.multi_output = True
+        tags.input_tags.sparse = tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+def _as_table(selector: IOWFISelector, X: Any, reset: bool) -> Any:
+    if isinstance(X, pd.DataFrame):
+        return validate_data(selector, X, reset=reset, skip_check_array=True)
+    options = {"dtype": None, "accept_sparse": "csr", "ensure_all_finite": False}
+    return validate_data(selector, X, reset=reset, **options)
+
+
+def _positions(argument: str, wanted: Any, columns: pd.Index | None, count: int) -> list[int]:
+    if isinstance(wanted, str) or not hasattr(wanted, "__iter__"):
+        raise ValueError(f"`{argument}` needs a list of columns here. Received: {wanted!r}")
+    found = []
+    for column in wanted:
+        if columns is not None and column in columns:
+            found.extend(np.flatnonzero(columns == column))
+            continue
+        if isinstance(column, str) or column >= count:
+            known = f"positions below {count}" if columns is None else list(columns[:30])
+            raise ValueError(
+                f"`{argument}` names the column {column!r}, which the data does not have. "
+                f"Use one of: {known}"
+            )
+        check_integer(argument, column, 0)
+        found.append(column)
+    return found
