@@ -127,7 +127,11 @@ def ranked_scores(fitted: Any, *, top: int = 40, ax: "Axes | None" = None) -> "A
     if posterior is not None:
         kept = np.append(posterior.probabilities[np.lexsort((~support, -scores))], 0)
         switches = -np.diff(kept)[: len(order)]
-        options = {"color": "grey", "alpha": 0.4, "transform": ax.get_xaxis_transform()}
+        options: dict[str, Any] = {
+            "color": "grey",
+            "alpha": 0.4,
+            "transform": ax.get_xaxis_transform(),
+        }
         ax.bar(ranks + 0.5, switches, label="P(switch here); full height is 1", **options)
         ax.set_ylim(
             np.add([scores[order].min(), scores.max()], np.ptp(scores) * np.array([-0.05, 0.05]))

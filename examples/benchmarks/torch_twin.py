@@ -13,6 +13,7 @@ class Twin(nn.Module):
         place = {id(layer.output): index for index, layer in enumerate(model.layers)}
         self.sources = [[place[id(t)] for t in keras.tree.flatten(one.input)] for one in layers]
         self.parts = nn.ModuleList(_module(layer) for layer in layers)
+        self.eval()
         with torch.no_grad():
             for tensor, variable, positions in self._pairs(model):
                 tensor.copy_(torch.from_numpy(variable.numpy().ravel()[positions]))

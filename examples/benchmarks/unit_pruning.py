@@ -9,6 +9,7 @@ the best of its criteria, global or by layer, on the first seed's validation row
 import copy
 import functools
 import itertools
+import sys
 import tempfile
 from pathlib import Path
 
@@ -111,11 +112,20 @@ def litert_microseconds(*paths):
     return np.min(rounds, axis=0).tolist()
 
 
+def trained(build, seed):
+    keras.utils.set_random_seed(seed)
+    model, path = build(), Path("output", f"{build.__name__}_{seed}.npz")
+    if not path.exists():
+        train(Twin(model), TRAIN, 4, 2e-3 if build is networks.mlp else 5e-3, seed).copy_to(model)
+        path.parent.mkdir(exist_ok=True)
+        np.savez(path, *model.get_weights())
+    model.set_weights(list(np.load(path).values()))
+    return model
+
+
 def measure(build, seed, best, folder):
     """`best` remembers the peer's settings from the first seed."""
-    keras.utils.set_random_seed(seed)
-    twin = train(Twin(model := build()), TRAIN, 4, 2e-3 if build is networks.mlp else 5e-3, seed)
-    twin.copy_to(model)
+    twin = Twin(model := trained(build, seed))
     peer, row = Peer(twin), {"unpruned accuracy": accuracy(twin, TEST)}
 
     found = within_a_point(twin, lambda share: Twin(ours(model, share, "parameters")))
@@ -150,12 +160,13 @@ def measure(build, seed, best, folder):
         before, after = in_process(litert_microseconds, *paths, backend="tensorflow")
         row["LiteRT: FLOPs removed"], row["LiteRT: accuracy"] = fraction, accuracy(tuned, TEST)
         row["LiteRT: us before"], row["LiteRT: speed-up"] = before, before / after
+    print(seed, row, file=sys.stderr, flush=True)
     return row
 
 
 def main():
-    for build in (networks.mlp, networks.plain_cnn, networks.residual_cnn):
-        best = {}
+    for name in sys.argv[1:] or ("mlp", "plain_cnn", "residual_cnn"):
+        build, best = getattr(networks, name), {}
         with tempfile.TemporaryDirectory() as folder:
             table = pd.DataFrame([measure(build, seed, best, folder) for seed in SEEDS]).T
         print(f"{build.__name__}; the peer's settings: {best}")

@@ -107,5 +107,6 @@ def shrink(weights: np.ndarray, amount: float) -> np.ndarray:
     if rms == 0:
         return weights
     size = np.abs(weights) / rms
-    shrunk = np.maximum(size - amount / (1 + size**2), 0)
+    # The floor keeps weights from exact zero, which a later fit would take for pruning.
+    shrunk = np.maximum(size - amount / (1 + size**2), size / (1 + 200 * size))
     return np.sign(weights) * shrunk * (rms / np.sqrt(np.mean(shrunk**2)))

@@ -81,13 +81,13 @@ class IOWFISelector(SelectorMixin, BaseEstimator):
         required = features[
             _positions("keep", () if keep is None else keep, columns, len(features))
         ]
-        rng = np.random.default_rng(self.random_state)  # type: ignore[arg-type]
+        rng = np.random.default_rng(self.random_state)
         found = select(table, y, sample_weight, settings, rng, features, np.unique(required))
         if settings.count is None and found.posterior is None:
             warnings.warn(NO_SIGNAL, stacklevel=2)
 
-        vars(self).pop("feature_names_in_", None)
-        vars(self).update(
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(
             {name: value for name, value in vars(blank).items() if name.endswith("_")}
         )
         self.support_, self.posterior_ = found.support, found.posterior
@@ -130,7 +130,7 @@ def _as_table(selector: IOWFISelector, X: Any, reset: bool) -> Any:
 def _positions(argument: str, wanted: Any, columns: pd.Index | None, count: int) -> list[int]:
     if isinstance(wanted, str) or not hasattr(wanted, "__iter__"):
         raise ValueError(f"`{argument}` needs a list of columns here. Received: {wanted!r}")
-    found = []
+    found: list[int] = []
     for column in wanted:
         if columns is not None and column in columns:
             found.extend(np.flatnonzero(columns == column))

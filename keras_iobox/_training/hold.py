@@ -91,7 +91,7 @@ class Hold:
 
     def _write_ties(self, ties: Ties) -> None:
         if self.variable.constraint is not None:
-            ties.scale(_room(self.variable, ties.weights()))
+            _obey(self.variable, ties)
         if self.box is not None:
             ties.centroids = box.project(ties.centroids, *self.box)
         self.variable.assign(ties.weights())
@@ -109,11 +109,16 @@ def constrained(variable: keras.Variable, values: np.ndarray) -> np.ndarray:
     return to_numpy(variable.constraint(keras.ops.convert_to_tensor(values, variable.dtype)))
 
 
-def _room(variable: keras.Variable, values: np.ndarray) -> float:
-    """The factor that brings tied `values` back under a cap such as `MaxNorm`, ties intact."""
-    live = values != 0
-    ratio = float((constrained(variable, values)[live] / values[live]).min(initial=1))
-    return ratio if 0 < ratio < 1 - 1e-5 else 1.0
+def _obey(variable: keras.Variable, ties: Ties) -> None:
+    """Move the centroids so that the variable's own constraint holds, with the ties intact."""
+    tied = ties.weights()
+    allowed = constrained(variable, tied)
+    centroids = ties.centroids.copy()
+    centroids[ties.groups] = allowed.ravel()
+    if centroids[0] == 0 and np.array_equal(centroids[ties.groups], allowed.ravel()):
+        ties.centroids = centroids  # It treats equal weights alike, as `NonNeg` and clips do.
+    elif 0 < (ratio := float((allowed[tied != 0] / tied[tied != 0]).min(initial=1))) < 1 - 1e-5:
+        ties.scale(ratio)  # It is a cap, such as `MaxNorm`.
 
 
 def can_be_tied(variable: keras.Variable) -> bool:
@@ -123,8 +128,8 @@ def can_be_tied(variable: keras.Variable) -> bool:
     noise = np.random.default_rng(0).normal(size=variable.shape).astype(np.float32)
     for scale in (1e-3, 1e2):
         values = constrained(variable, noise * scale)
-        tied = Ties.cluster(values, values == 0, 3, "optimal", False, True).weights()
-        tied *= _room(variable, tied)
+        _obey(variable, ties := Ties.cluster(values, values == 0, 3, "optimal", False, True))
+        tied = ties.weights()
         if not np.allclose(constrained(variable, tied), tied, rtol=1e-3, atol=0):
             return False
     return True

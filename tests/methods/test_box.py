@@ -57,5 +57,6 @@ def test_shrinking_separates_a_gaussian_and_keeps_its_rms():
     for _ in range(20):
         shrunk = box.shrink(shrunk, 0.05)
     assert box.is_separated(shrunk)
+    assert len(np.unique(shrunk)) == len(shrunk)
     assert not box.is_separated(weights)
     assert np.mean(shrunk**2) == pytest.approx(np.mean(weights**2))

@@ -89,7 +89,10 @@ def test_frozen_kernels_are_skipped_and_reported():
     assert np.array_equal(kernel(model, "first"), before)
 
 
-@pytest.mark.parametrize("constraint", [keras.constraints.NonNeg(), keras.constraints.MaxNorm(0.7)])
+@pytest.mark.parametrize(
+    "constraint",
+    [keras.constraints.NonNeg(), keras.constraints.MaxNorm(0.7), iobox.InOutBox(0.4, 0.05)],
+)
 def test_the_users_constraint_holds_with_the_clusters(constraint):
     model = mlp(second={"kernel_constraint": constraint})
     fit(model, iobox.ClusterAfter(4), epochs=8)
