@@ -76,9 +76,9 @@ def lassonet(x, y, seed, hierarchy, multiplier=1.1):
     import lassonet as package
 
     kind = package.LassoNetRegressor if is_regression(y) else package.LassoNetClassifier
-    model = kind(
-        M=hierarchy, path_multiplier=multiplier, random_state=seed, torch_seed=seed, verbose=0
-    )
+    # Searching for the start of the path would take longer than the path itself.
+    options = {"lambda_start": 2, "path_multiplier": multiplier, "verbose": 0}
+    model = kind(M=hierarchy, random_state=seed, torch_seed=seed, **options)
     path = model.path(preprocessing.scale(x), preprocessing.scale(y) if is_regression(y) else y)
     survived = np.sum([step.selected.numpy() for step in path], axis=0)
     return survived.astype(float), min(path, key=lambda step: step.val_loss).selected.numpy()

@@ -85,12 +85,15 @@ def bound(mixture: Mixture, outer_probability: float, largest: float) -> tuple[f
 
 
 def project(weights: Any, p1: float, p2: float, xp: Any = np) -> Any:
-    """Move each weight with p2 < |w| < p1 to the nearer edge. `xp` is NumPy or `keras.ops`."""
+    """Move each weight with p2 < |w| < p1 to the nearer edge. `xp` is an array library."""
     size = xp.abs(weights)
     # Negative or zero up to the gap's middle, so the maximum picks the inner value there.
     # On a CPU this is several times faster than `where`.
-    outer = xp.clip(size, p1, np.inf) * xp.sign(size - (p1 + p2) / 2)
-    return xp.maximum(xp.clip(size, 0.0, p2), outer) * xp.sign(weights)
+    outer = xp.clip(size, p1, np.inf)
+    outer *= xp.sign(size - (p1 + p2) / 2)
+    size = xp.maximum(xp.clip(size, 0.0, p2), outer)
+    size *= xp.sign(weights)
+    return size
 
 
 def is_separated(weights: np.ndarray) -> bool:

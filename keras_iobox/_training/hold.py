@@ -9,6 +9,7 @@ import numpy as np
 from keras_iobox._data import to_numpy
 from keras_iobox._methods import box, structure
 from keras_iobox._methods.clustering import Ties
+from keras_iobox._training.in_out_box import InOutBox
 
 
 class Hold:
@@ -44,7 +45,7 @@ class Hold:
     def constraint(self) -> Callable[[Any], Any] | None:
         if self.box is None and self.zeros is None:
             return None
-        own, bounds = self.variable.constraint, self.box
+        own, boxed = self.variable.constraint, self.box and InOutBox(*self.box)
         keep = None
         if self.zeros is not None:
             keep = keras.ops.convert_to_tensor(_compact(~self.zeros), self.variable.dtype)
@@ -54,8 +55,8 @@ class Hold:
             if own is not None:
                 # A constraint on norms should not count weights that are about to be zeroed.
                 weights = own(weights if keep is None else weights * keep)
-            if bounds is not None:
-                weights = box.project(weights, *bounds, xp=keras.ops)
+            if boxed is not None:
+                weights = boxed(weights)
             return weights if keep is None else weights * keep
 
         return constrain
