@@ -1,5 +1,6 @@
 """The public data sets that the examples and benchmarks use."""
 
+import csv
 import gzip
 import hashlib
 import io
@@ -44,7 +45,12 @@ def download(url, name, read):
 
 def read_table(source):
     """A CSV file with any separator."""
-    return pd.read_csv(source, sep=None, engine="python", encoding="utf-8-sig")
+    try:
+        return pd.read_csv(source, sep=None, engine="python", encoding="utf-8-sig")
+    except (OSError, ValueError, csv.Error) as error:
+        raise SystemExit(
+            f"{source} is not a UTF-8 table with its column names in the first line: {error}"
+        ) from error
 
 
 def _numbers(url, name, path, read):

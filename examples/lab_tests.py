@@ -25,7 +25,10 @@ GAPS = ["", "--", "n/a", "not reported"]
 
 
 def read(path):
-    table = datasets.read_table(path).dropna(how="all").dropna(how="all", axis=1)
+    table = datasets.read_table(path).dropna(how="all")
+    if table.empty:
+        raise SystemExit(f"{path} has no rows below its column names.")
+    table = table.loc[:, table.notna().any() | ~table.columns.str.startswith("Unnamed")]
     table.columns = table.columns.str.strip().str.upper().str.replace(r"[ -]", "_", regex=True)
     if missing := [name for name in ("GRADE", *FREE) if name not in table]:
         raise SystemExit(

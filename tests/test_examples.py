@@ -74,3 +74,15 @@ def test_the_raw_table_reads_the_same_however_it_was_saved(tmp_path):
     pd.testing.assert_frame_equal(plain, other)
     assert list(plain["AGE_AT_DIAGNOSIS"]) == pytest.approx([51.2, 87], abs=0.01)
     assert list(plain.iloc[1].isna()) == [True, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("", "first line"), ("a,b\n1,2\n1,2,3,4\n", "first line"), ("Grade,Race\n", "no rows")],
+)
+def test_an_unreadable_table_gets_a_message(text, message, tmp_path):
+    import lab_tests
+
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        lab_tests.read(tmp_path / "a.csv")
