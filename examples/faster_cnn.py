@@ -1,6 +1,6 @@
 """Make a residual CNN faster, export it to LiteRT and ONNX, and check outputs and latency.
 
-Needs the `export` extra and the TensorFlow backend. Takes about three minutes on two cores.
+Needs the `export` extra and the TensorFlow backend.
 """
 
 import argparse
