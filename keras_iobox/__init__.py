@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from keras_iobox import plots
-from keras_iobox._files.compact import save_compact
+from keras_iobox._compress.compress import BudgetError, Compression, compress
+from keras_iobox._files.compact import load_compact, save_compact
 from keras_iobox._graph.flow import Flow
 from keras_iobox._graph.rules import register_rule
 from keras_iobox._graph.surgery import remove_dead_units
@@ -15,6 +16,8 @@ from keras_iobox._training.box_callback import InOutBoxCallback
 from keras_iobox._training.cluster_after import ClusterAfter
 from keras_iobox._training.in_out_box import InOutBox
 from keras_iobox._training.prune_units import PruneHiddenUnits
+from keras_iobox._training.prune_weights import PruneWeights
+from keras_iobox._training.rate_aware import RateAware
 
 if TYPE_CHECKING:
     from keras_iobox._selection.selector import IOWFISelector
@@ -23,7 +26,9 @@ __all__ = [
     "IOWFI",
     "Badness",
     "Budget",
+    "BudgetError",
     "ClusterAfter",
+    "Compression",
     "Flow",
     "Genetic",
     "IOWFISelector",
@@ -31,9 +36,13 @@ __all__ = [
     "InOutBoxCallback",
     "Posterior",
     "PruneHiddenUnits",
+    "PruneWeights",
+    "RateAware",
     "Report",
     "SwitchPoint",
     "compare",
+    "compress",
+    "load_compact",
     "plots",
     "register_rule",
     "remove_dead_units",

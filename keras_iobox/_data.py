@@ -28,10 +28,27 @@ class Batch(NamedTuple):
         return len(self.arrays[0])
 
     def take(self, rows: np.ndarray | slice) -> "Batch":
-        return _map(lambda array: array[rows], self)
+        return map_arrays(lambda array: array[rows], self)
+
+    def as_tuple(self) -> tuple:
+        return tuple(self[: 3 if self.sample_weight is not None else 1 + (self.y is not None)])
 
 
-def _map(function: Callable[..., Any], *nests: Any) -> Any:
+class Replayed(keras.utils.PyDataset):
+    """A generator's batches, to be read more than once."""
+
+    def __init__(self, batches: list[Any]) -> None:
+        super().__init__()
+        self._batches = batches
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._batches[index]
+
+
+def map_arrays(function: Callable[..., Any], *nests: Any) -> Any:
     return keras.tree.map_structure(
         lambda *leaves: None if leaves[0] is None else function(*leaves), *nests
     )
@@ -48,7 +65,7 @@ def to_numpy(tensor: Any) -> np.ndarray:
 
 
 def to_tensors(nest: Any) -> Any:
-    return _map(lambda array: keras.ops.convert_to_tensor(_dense(array)), nest)
+    return map_arrays(lambda array: keras.ops.convert_to_tensor(_dense(array)), nest)
 
 
 def unpack(data: Any) -> Batch:
@@ -58,11 +75,26 @@ def unpack(data: Any) -> Batch:
     )
 
 
+def is_in_memory(data: Any) -> bool:
+    """Whether `data` is arrays, tensors or DataFrames, rather than a source of batches."""
+    return all(hasattr(array, "shape") for array in unpack(data).arrays)
+
+
+def batch_count(data: Any) -> int | None:
+    return numpy_batches(*unpack(data), batch_size=256)[1]
+
+
+def evaluate(model: keras.Model, data: Any, batch_size: int | None = None) -> dict[str, float]:
+    x, y, sample_weight = unpack(data)
+    found = model.evaluate(x, y, batch_size, 0, sample_weight, return_dict=True)
+    return {name: float(np.mean(value)) for name, value in found.items()}
+
+
 def stream(data: Any) -> tuple[Iterator[Batch], bool]:
     """The batches of `data`, and whether they are known to end."""
     batches, count = numpy_batches(*unpack(data), batch_size=256)
     parts = (Batch(*keras.utils.unpack_x_y_sample_weight(batch)) for batch in batches)
-    return (_map(_dense, batch) for batch in parts), count is not None
+    return (map_arrays(_dense, batch) for batch in parts), count is not None
 
 
 def sample(
@@ -82,7 +114,7 @@ def sample(
     by_shape = defaultdict(list)
     for batch, _ in _lowest_draws(kept, rows)[0]:
         by_shape[tuple(array.shape[1:] for array in batch.arrays)].append(batch)
-    joined = [_map(lambda *parts: np.concatenate(parts), *same) for same in by_shape.values()]
+    joined = [map_arrays(lambda *parts: np.concatenate(parts), *same) for same in by_shape.values()]
     return [batch.take(rng.permutation(batch.size)) for batch in joined]
 
 

@@ -6,16 +6,20 @@
 import copy
 import functools
 import inspect
+import math
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import keras
+import numpy as np
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.utils import file_utils
 
 # Checkpoints and backups may be remote; this reaches them as Keras does.
 files = file_utils
+_watching_variables = threading.RLock()
 
 
 def _callers_locals() -> Iterator[dict[str, Any]]:
@@ -169,3 +173,44 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
 def untrack(layer: keras.Layer, variable: keras.Variable) -> None:
     """Take a weight off a layer that is not built yet."""
     layer._untrack_variable(variable)
+
+
+@contextmanager
+def before_each_variable(check: Callable[[int], None]) -> Iterator[None]:
+    """Call `check` with the bytes of each variable that this thread is about to allocate."""
+    thread = threading.get_ident()
+
+    def validate(variable: keras.Variable, shape: Any) -> tuple[int, ...]:
+        shape = own(variable, shape)
+        if threading.get_ident() == thread:
+            check(math.prod(shape) * np.dtype(variable._dtype).itemsize)
+        return shape
+
+    owner = next(base for base in keras.Variable.__mro__ if "_validate_shape" in vars(base))
+    with _watching_variables:
+        own, owner._validate_shape = owner._validate_shape, validate
+        try:
+            yield
+        finally:
+            owner._validate_shape = own
+
+
+def squared_gradients(model: keras.Model, variable: keras.Variable) -> keras.Variable | None:
+    """The running squares by whose root Adam and its kin divide the steps of `variable`."""
+    for optimizer in leaf_optimizers(model.optimizer):
+        squares = getattr(optimizer, "_velocities", None) or getattr(optimizer, "_accumulators", [])
+        for own, square in zip(optimizer._trainable_variables, squares, strict=False):
+            if own is variable:
+                return square
+    return None
+
+
+def higher_is_better(model: keras.Model, metric: str) -> bool | None:
+    """Which way a compiled metric points, if Keras knows."""
+    stopper = keras.callbacks.EarlyStopping(metric)
+    stopper.set_model(model)
+    try:
+        stopper._set_monitor_op()
+    except ValueError:
+        return None
+    return stopper.monitor_op is keras.ops.greater

@@ -1,18 +1,16 @@
 """Before and after, as tables."""
 
 import math
-import tempfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 
-from keras_iobox._data import stream, to_numpy, unpack
-from keras_iobox._files.compact import save_compact
+from keras_iobox._data import Replayed, evaluate, stream, to_numpy
+from keras_iobox._files.compact import file_size
 from keras_iobox._graph.copying import compile_like
 from keras_iobox._graph.flops import multiplications
 from keras_iobox._graph.layers import kernels, own_weights, walk
@@ -32,7 +30,8 @@ class Report:
 
     Attributes:
         totals: A DataFrame with a row for each count and metric, and the columns `before`,
-            `after` and `ratio` (before over after). Its bytes are those of a `save_compact` file.
+            `after` and `ratio` (before over after). Its `bytes` are those of a `.keras` file
+            from `save_compact`, and its `.iobox bytes` those of the other format.
         layers: A DataFrame with a row for each layer that has weights, and the columns
             `(count, "before" | "after")`. Its bytes are the layer's deflated weights.
     """
@@ -42,7 +41,7 @@ class Report:
 
     def _as_text(self) -> tuple["pd.DataFrame", "pd.DataFrame"]:
         totals = self.totals[_SIDES].map(lambda value: _number(value, ".4g"))
-        counts = self.totals.index[: len(_COUNTS)]
+        counts = self.totals.index[: len(_COUNTS) + 1]
         totals.loc[counts, _SIDES] = self.totals.loc[counts, _SIDES].map(_number)
         totals["ratio"] = [f"{r:.1f}x" if math.isfinite(r) else "" for r in self.totals["ratio"]]
         return self.layers.map(_number), totals
@@ -82,34 +81,20 @@ def compare(before: keras.Model, after: keras.Model, data: Any = None) -> Report
     check_built(after, "after")
     models = before, after
     if isinstance(data, Iterator):
-        data = _Replayed(list(data))
+        data = Replayed(list(data))
     metrics = [{} if data is None else _evaluate(model, models, data) for model in models]
     tables = [_layer_table(model, data) for model in models]
     if list(tables[0]["type"]) == list(tables[1]["type"]):
         tables[0].index = tables[1].index  # The same architecture, built twice.
     sums = [
-        {**table[_COUNTS].sum(skipna=False), "bytes": _file_bytes(model), **found}
+        {**table[_COUNTS].sum(skipna=False), **_file_sizes(model), **found}
         for table, model, found in zip(tables, models, metrics, strict=True)
     ]
     totals = pd.DataFrame(dict(zip(_SIDES, map(pd.Series, sums), strict=True)))
     totals = totals.loc[list({**sums[0], **sums[1]})]
-    totals["ratio"] = (totals["before"] / totals["after"]).iloc[: len(_COUNTS)]
+    totals["ratio"] = (totals["before"] / totals["after"]).iloc[: len(_COUNTS) + 1]
     layers = pd.concat([table[_COUNTS] for table in tables], axis=1, keys=_SIDES, sort=False)
     return Report(totals, layers.swaplevel(axis=1)[_COUNTS])
-
-
-class _Replayed(keras.utils.PyDataset):
-    """A generator's batches, which both models need."""
-
-    def __init__(self, batches: list[Any]) -> None:
-        super().__init__()
-        self._batches = batches
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._batches[index]
 
 
 class _Borrower(keras.Model):
@@ -134,15 +119,11 @@ def _evaluate(model: keras.Model, both: tuple[keras.Model, ...], data: Any) -> d
         function = as_function(model)
         model = keras.Model(function.input, function.output) if function else _Borrower(model)
         compile_like(model, lender)
-    x, y, sample_weight = unpack(data)
-    found = model.evaluate(x, y, sample_weight=sample_weight, verbose=0, return_dict=True)
-    return {name: float(np.mean(value)) for name, value in found.items()}
+    return evaluate(model, data)
 
 
-def _file_bytes(model: keras.Model) -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        save_compact(model, path := Path(folder, "model.keras"))
-        return path.stat().st_size
+def _file_sizes(model: keras.Model) -> dict[str, int]:
+    return {"bytes": file_size(model, ".keras"), ".iobox bytes": file_size(model, ".iobox")}
 
 
 def _layer_table(model: keras.Model, data: Any) -> "pd.DataFrame":

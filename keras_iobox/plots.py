@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from keras_iobox._arguments import check_choice
+from keras_iobox._compress.compress import Compression
 from keras_iobox._data import to_numpy
 from keras_iobox._graph.layers import LayerChoice, as_choice, chosen, kernels
 from keras_iobox._selection.posterior import Posterior
@@ -100,6 +101,18 @@ def accuracy_by_class(
         ax.bar(np.arange(len(classes)) - 0.4 + (index + 0.5) * width, hits, width, label=name)
     ax.set_xticks(range(len(classes)), classes)
     ax.legend(loc="lower right", framealpha=1)
+    return ax
+
+
+def size_accuracy(result: Compression, *, ax: "Axes | None" = None) -> "Axes":
+    """Each model that `compress` tried, by file size and validation score, and the one it kept."""
+    ax = _axes(ax, "bytes of the .iobox file", f"validation {result.monitor}")
+    for method, trials in result.trials.groupby("method", sort=False):
+        ax.scatter(trials["bytes"], trials["score"], label=method)
+    ax.scatter(result.bytes, result.score, 160, "none", edgecolors="black", label="kept")
+    ax.axhline(result.baseline, color="grey", linestyle=":")
+    ax.set_xscale("log")
+    ax.legend()
     return ax
 
 

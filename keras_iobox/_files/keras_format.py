@@ -1,12 +1,12 @@
 """A `.keras` file that is deflated and has no optimizer."""
 
-import json
 import zipfile
 from pathlib import Path
-from typing import Any
 
 import h5py
 import keras
+
+from keras_iobox._files import unzipped
 
 # Keras refuses a zip member of over 64 MiB that expands 100-fold, as very sparse weights do.
 # Large tensors of large models are therefore deflated inside the HDF5 file.
@@ -15,12 +15,9 @@ _LARGE_TENSOR_BYTES = 2**14
 
 
 def write(model: keras.Model, target: Path, scratch: Path) -> None:
-    folder = scratch / "model"
-    keras.saving.save_model(model, folder, zipped=False)
-    config = folder / "config.json"
-    uncompiled = json.loads(config.read_text(), object_hook=_without_compilation)
-    config.write_text(json.dumps(uncompiled, separators=(",", ":")))
-    weights = folder / "model.weights.h5"
+    config = unzipped.save(model, folder := scratch / "model")
+    (folder / unzipped.CONFIG).write_text(unzipped.as_json(config))
+    weights = folder / unzipped.WEIGHTS
     full = weights.rename(scratch / "full.h5")
     with h5py.File(full) as source, h5py.File(weights, "w", libver=("v108", "v110")) as copy:
         _copy_weights(source, copy, deflate=full.stat().st_size > _LARGE_MODEL_BYTES)
@@ -28,12 +25,6 @@ def write(model: keras.Model, target: Path, scratch: Path) -> None:
         for path in sorted(folder.rglob("*")):
             if path.is_file():
                 archive.write(path, path.relative_to(folder))
-
-
-def _without_compilation(config: dict[str, Any]) -> dict[str, Any]:
-    if "class_name" in config:
-        config.pop("compile_config", None)
-    return config
 
 
 def _copy_weights(source: h5py.Group, copy: h5py.Group, deflate: bool) -> None:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import keras
+import numpy as np
 
+from keras_iobox._data import to_numpy
 from keras_iobox._keras_internals import child_layers
 
 LayerChoice: TypeAlias = (
@@ -124,3 +126,9 @@ def chosen(model: keras.Model, choice: LayerChoice) -> set[int]:
             )
         ids |= {id(inner.layer) for match in matches for inner in (match, *walk(match.layer))}
     return ids
+
+
+def non_finite(model: keras.Model) -> list[str]:
+    """The paths of the weights that hold NaN or infinite values."""
+    floats = (weight for weight in model.weights if keras.backend.is_float_dtype(weight.dtype))
+    return [weight.path for weight in floats if not np.isfinite(to_numpy(weight)).all()]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ import keras
 import numpy as np
 
 from keras_iobox._data import to_numpy
-from keras_iobox._graph.layers import Kernel
+from keras_iobox._graph.layers import Kernel, walk
 from keras_iobox._keras_internals import replaced
 
 
@@ -85,6 +86,32 @@ def gradients(
     zeros = [[keras.ops.zeros(tuple(t.shape), "float32") for t in own] for own in recorded]
     with keras.StatelessScope():
         return [[to_numpy(grad) for grad in own] for own in keras.ops.grad(nudged)(zeros)]
+
+
+def weight_gradients(
+    variables: Sequence[keras.Variable], objective: Callable[[], Any]
+) -> list[np.ndarray]:
+    def at(values: list[Any]) -> Any:
+        with keras.StatelessScope(list(zip(variables, values, strict=True))):
+            return objective()
+
+    values = [keras.ops.convert_to_tensor(to_numpy(v), v.dtype) for v in variables]
+    return [to_numpy(keras.ops.convert_to_tensor(grad)) for grad in keras.ops.grad(at)(values)]
+
+
+def largest_activation(model: keras.Model, inputs: Any) -> int:
+    """The most numbers that any layer returns, or that the model is given."""
+    sizes = [math.prod(tensor.shape) for tensor in keras.tree.flatten(inputs)]
+
+    def measure(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        outputs = call(*args, **kwargs)
+        shapes = (getattr(tensor, "shape", ()) for tensor in keras.tree.flatten(outputs))
+        sizes.extend(math.prod(size or 1 for size in shape) for shape in shapes)
+        return outputs
+
+    with inference(), together(on_call(place.layer, measure) for place in walk(model)):
+        model(inputs)
+    return max(sizes)
 
 
 def reading_the_inputs(model: keras.Model, kernels: list[Kernel], inputs: Any) -> list[Kernel]:

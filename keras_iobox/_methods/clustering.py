@@ -42,6 +42,13 @@ class Ties:
         return cls(groups, np.insert(values, 0, 0))
 
     @classmethod
+    def on_grid(cls, levels: np.ndarray, step: float) -> "Ties":
+        """Fixed groups of the weights `levels * step`."""
+        low = levels.min()
+        values = np.arange(low, levels.max() + 1, dtype=np.float32) * step
+        return cls((levels - (low - 1)) * (levels != 0), np.insert(values, 0, 0))
+
+    @classmethod
     def cluster(
         cls,
         weights: np.ndarray,

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -42,8 +42,7 @@ class Spender:
             multiple = budget.multiple_of
             left = np.floor(widths * (1 - budget.fraction) / multiple + 0.5).clip(1) * multiple
             return np.maximum(widths - left.astype(int) - dead, 0) * (budget.fraction > 0)
-        padded = [np.pad(group, (n, 0)) for group, n in zip(costs, dead, strict=True)]
-        path = removal_path(padded, dead, self._measure, budget.multiple_of)
+        path = self._path(costs, dead)
         if budget.fraction is not None:
             for removed in path:
                 if self._measure.total(removed) <= (1 - budget.fraction) * self._full * (1 + 1e-9):
@@ -53,6 +52,21 @@ class Spender:
         # Large models are searched in steps of half a percent.
         options = options[:: math.ceil(len(options) / 200)]
         return options[bisect.bisect(options, False, 1, key=lambda n: not close_enough(n)) - 1]
+
+    def ladder(
+        self, costs: list[np.ndarray], shares: np.ndarray
+    ) -> tuple[list[np.ndarray], list[float]]:
+        """The counts to remove that keep each of `shares` of what can go, and the sizes left."""
+        dead = self._widths - [len(group) for group in costs]
+        path = list(self._path(costs, dead))
+        sizes = np.array([self._measure.total(removed) for removed in path])
+        wanted = sizes[-1] + shares * (sizes[0] - sizes[-1])
+        rungs = np.unique(np.searchsorted(-sizes, -wanted * (1 + 1e-9)))
+        return [path[rung] - dead for rung in rungs], sizes[rungs].tolist()
+
+    def _path(self, costs: list[np.ndarray], dead: np.ndarray) -> Iterator[np.ndarray]:
+        padded = [np.pad(group, (n, 0)) for group, n in zip(costs, dead, strict=True)]
+        return removal_path(padded, dead, self._measure, self._budget.multiple_of)
 
 
 def _weights_measure(units: Units, groups: list[Group], uses: dict[int, float] | None) -> Measure:

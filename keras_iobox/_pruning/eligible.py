@@ -6,6 +6,10 @@ from keras_iobox._graph.layers import LayerChoice, chosen, walk
 from keras_iobox._graph.units import Group, Units
 
 
+class NothingToPrune(ValueError):
+    pass
+
+
 def eligible_groups(units: Units, layers: LayerChoice) -> tuple[list[Group], dict[str, str]]:
     """The groups to prune, and why each other chosen layer keeps its width."""
     wanted = chosen(units.model, layers)
@@ -43,7 +47,7 @@ def eligible_groups(units: Units, layers: LayerChoice) -> tuple[list[Group], dic
             )
     if not groups:
         details = "".join(f"\n  {name}: {reason}" for name, reason in skipped.items())
-        raise ValueError(
+        raise NothingToPrune(
             f"No chosen layer of the model {units.model.name!r} has units that can be removed. "
             f"Choose a hidden layer of a Sequential or Functional model.{details}"
         )

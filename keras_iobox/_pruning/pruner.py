@@ -44,6 +44,17 @@ class Choice:
     distance: float | None = None
 
 
+@dataclass(frozen=True)
+class _Ranking:
+    """Each group's living units in the order to remove them, and what each removal costs."""
+
+    groups: list[Group]
+    views: list[list[View]]
+    orders: list[np.ndarray]
+    costs: list[np.ndarray]
+    badness: np.ndarray | None
+
+
 class Pruner:
     def __init__(self, model: keras.Model, data: Any, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -51,7 +62,7 @@ class Pruner:
         self.units = Units(model)
         self.groups, self.skipped = eligible_groups(self.units, recipe.layers)
         withhold = recipe.budget.fraction is None
-        self._calibration = Calibration(model, self.units.graph, data, withhold, self._rng)
+        self._calibration = Calibration(model, data, withhold, self._rng)
         self._batches = self._calibration.batches
         self._spender = Spender(recipe.budget, self.units, self.groups, self._batches[0].x)
         self._check_labels()
@@ -74,49 +85,64 @@ class Pruner:
                 f"of `data` do not fit the model: {cause}"
             ) from cause
 
-    def choose(self, verbose: int) -> Choice:
+    def _rank(self) -> _Ranking:
         units, method = self.units, self._recipe.method
         alive = units.alive()
         groups = [replace(group, units=group.units[alive[group.units]]) for group in self.groups]
         views = measure_views(units, groups, self._calibration, self._recipe.refit, self._rng)
-        choice = Choice(np.zeros(units.count, bool))
-        if error := _badness_error(method):
-            choice.badness = measure_badness(units, groups, self._batches, error)
-        if isinstance(method, Badness) and choice.badness is not None:
-            ranked = choice.badness * (1 if method.remove == "lowest" else -1)
+        error = _badness_error(method)
+        badness = measure_badness(units, groups, self._batches, error) if error else None
+        if isinstance(method, Badness) and badness is not None:
+            ranked = badness * (1 if method.remove == "lowest" else -1)
             orders = [np.argsort(ranked[group.units], kind="stable") for group in groups]
         else:
             orders = [greedy_order(own) for own in views]
         costs = [costs_along(own, order) for own, order in zip(views, orders, strict=True)]
+        return _Ranking(groups, views, orders, costs, badness)
 
-        def first(counts: np.ndarray) -> np.ndarray:
-            removed = np.zeros(units.count, bool)
-            for group, order, count in zip(groups, orders, counts, strict=True):
-                removed[group.units[order[:count]]] = True
-            return removed
+    def _first(self, ranking: _Ranking, counts: np.ndarray) -> np.ndarray:
+        removed = np.zeros(self.units.count, bool)
+        for group, order, count in zip(ranking.groups, ranking.orders, counts, strict=True):
+            removed[group.units[order[:count]]] = True
+        return removed
 
-        unpruned = self._calibration.outputs(self._calibration.withheld)
+    @functools.cached_property
+    def _unpruned(self) -> list[np.ndarray]:
+        return self._calibration.outputs(self._calibration.withheld)
+
+    def distance(self, changes: Changes) -> float:
+        """How far `changes` would move the outputs on the withheld rows."""
+        changed = self._calibration.outputs(self._calibration.withheld, list(changes.values()))
+        return distance(self._unpruned, changed)
+
+    def ladder(self, shares: np.ndarray) -> tuple[list[np.ndarray], list[float]]:
+        """The units to remove that keep each of `shares` of what can go, and the sizes left."""
+        ranking = self._rank()
+        rungs, sizes = self._spender.ladder(ranking.costs, shares)
+        return [self._first(ranking, counts) for counts in rungs], sizes
+
+    def choose(self, verbose: int) -> Choice:
+        method, ranking = self._recipe.method, self._rank()
+        first = functools.partial(self._first, ranking)
 
         @functools.cache
         def distance_at(removed: bytes) -> float:
-            weights = list(self.changes(np.frombuffer(removed, bool)).values())
-            return distance(
-                unpruned, self._calibration.outputs(self._calibration.withheld, weights)
-            )
+            return self.distance(self.changes(np.frombuffer(removed, bool)))
 
         def close_enough(removed: np.ndarray) -> bool:
             return distance_at(removed.tobytes()) <= self._recipe.budget.distance
 
-        counts = self._spender.spend(costs, lambda counts: close_enough(first(counts)))
-        choice.removed = first(counts)
+        counts = self._spender.spend(ranking.costs, lambda counts: close_enough(first(counts)))
+        choice = Choice(first(counts), ranking.badness)
         if isinstance(method, Genetic):
             # A unit is worth as much as the dearest one that the greedy choice gave up.
-            price = max(own[:n].max(initial=0) for own, n in zip(costs, counts, strict=True))
-            for group, own in zip(groups, views, strict=True):
+            pairs = zip(ranking.costs, counts, strict=True)
+            price = max(own[:count].max(initial=0) for own, count in pairs)
+            for group, own in zip(ranking.groups, ranking.views, strict=True):
                 self._evolve(choice, group, own, price * method.free, verbose)
-            if unpruned and not method.free and not close_enough(choice.removed):
+            if self._unpruned and not method.free and not close_enough(choice.removed):
                 choice.removed = first(counts)
-        if unpruned:
+        if self._unpruned:
             choice.distance = distance_at(choice.removed.tobytes())
         return choice
 

@@ -4,14 +4,13 @@ import functools
 from collections import defaultdict
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_iobox._data import to_numpy, to_tensors
 from keras_iobox._graph.probes import gradients, inference, record
 from keras_iobox._graph.units import Group, Units
 from keras_iobox._methods.least_squares import View, make_view
-from keras_iobox._pruning.calibration import Calibration, spread
+from keras_iobox._pruning.calibration import Calibration, random_projection
 
 _GRADIENT_BATCHES = 8
 _ROWS_A_BATCH = 8192
@@ -75,7 +74,10 @@ def measure_views(
             seen = record(taps, run)
         add(activations, seen)
         if index < _GRADIENT_BATCHES:
-            add(slopes, gradients(taps, seen, functools.partial(_projection, run, reference, rng)))
+            add(
+                slopes,
+                gradients(taps, seen, functools.partial(random_projection, run, reference, rng)),
+            )
             examples += batch.size
 
     def view(group: Group, reader: Any) -> View:
@@ -85,18 +87,3 @@ def measure_views(
         return make_view(moment, slope.mean_product(False) * slope.total_rows / examples, rebuilt)
 
     return [[view(group, reader) for reader in group.readers] for group in groups]
-
-
-def _projection(run: Any, reference: list[np.ndarray], rng: np.random.Generator) -> Any:
-    """A random sum of the outputs, whose squared gradient is their Gauss-Newton curvature."""
-    total = 0.0
-    floats = [output for output in run() if keras.backend.is_float_dtype(output.dtype)]
-    for output, usual in zip(floats, reference, strict=True):
-        output = keras.ops.cast(output, "float32")
-        if usual.min() >= 0 and usual.max() <= 1:
-            # Distance between square roots of probabilities is KL divergence, to second order.
-            output, usual = keras.ops.sqrt(keras.ops.relu(output) + 1e-8), np.sqrt(usual)
-        signs = rng.choice(np.array([-1, 1], np.float32), tuple(output.shape))
-        scale = spread(usual) * np.sqrt(signs[0].size)
-        total += keras.ops.sum(keras.ops.multiply(output, signs)) / float(scale)
-    return total

@@ -66,7 +66,7 @@ class InOutBoxCallback(Stage[BoxResult]):
         self._shrinkage = dict.fromkeys((kernel.name for kernel in self._kernels), 0.0)
         self._decays = any(leaf.weight_decay for leaf in leaf_optimizers(fit.model.optimizer))
 
-    def lead_up(self, fit: FitState, share: float) -> None:
+    def lead_up(self, fit: FitState, done: float, share: float) -> None:
         for kernel in self._kernels:
             hold = fit.hold(kernel)
             if self._decays or kernel.variable.regularizer is not None or hold.ties:

@@ -10,7 +10,7 @@ from keras_iobox._graph.layers import LayerChoice
 from keras_iobox._methods import structure
 from keras_iobox._methods.centroids import INITS
 from keras_iobox._methods.clustering import Ties
-from keras_iobox._training.hold import Hold, can_be_tied
+from keras_iobox._training.hold import Hold
 from keras_iobox._training.results import ClusteringResult
 from keras_iobox._training.stage import Stage
 from keras_iobox._training.state import FitState
@@ -59,13 +59,7 @@ class ClusterAfter(Stage[ClusteringResult]):
 
     def prepare(self, fit: FitState) -> None:
         self._kernels, self._skipped = fit.eligible(self.layers)
-        for kernel in self._kernels:
-            if not can_be_tied(kernel.variable):
-                raise ValueError(
-                    f"{kernel.name} has the constraint {type(kernel.variable.constraint).__name__},"
-                    " which weights that share a few values cannot satisfy. Remove the constraint, "
-                    "or leave this layer out with `layers=`."
-                )
+        fit.claim_values(self._kernels, type(self).__name__, alone=False)
 
     def apply(self, fit: FitState) -> ClusteringResult:
         counts = {}

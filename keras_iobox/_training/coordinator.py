@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
+from keras_iobox._graph.layers import non_finite
 from keras_iobox._keras_internals import new_train_function, run_next_step_with
 from keras_iobox._training import journal
-from keras_iobox._training.schedule import spread
+from keras_iobox._training.schedule import Schedule
 from keras_iobox._training.siblings import Siblings
 from keras_iobox._training.state import FitState
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 # Steps between the work done outside the train function, such as tying clusters again.
 _INTERVAL = 32
+# A fit with a gradual stage does that work about this many times, if its steps allow.
+_GRADUAL_ROUNDS, _SHORTEST_INTERVAL = 500, 4
 # In the fit's last steps the groups are fixed and tied more often, so that the centroids and the
 # biases adapt to the final weights. At 4 clusters this is worth over half a point.
 _FINALE_STEPS, _FINALE_INTERVAL = 100, 2
@@ -70,8 +73,9 @@ class Coordinator(keras.callbacks.Callback):
             stage.prepare(self._fit)
         for stage in self.stages:
             stage.result = None
-        self._times: list[float] = []
-        self._start = self._now = self._settled_at = self._changed_at = 0.0
+        self._schedule = self._plan(0)
+        self._is_planned = self._has_changed = False
+        self._now = self._settled_at = self._changed_at = 0.0
         self._epoch = self._batch = self._free_steps = 0
         self._training: tuple[Callable[..., Any], list[Any]] | None = None
         self._traced_rules: list[Any] = []
@@ -84,27 +88,28 @@ class Coordinator(keras.callbacks.Callback):
         self._came_compressed = any(hold.ties or hold.zeros is not None for hold in holds)
         for entries in filter(None, map(journal.read, self._siblings.backups[:1])):
             if entries["stages"] == self._names() and entries["epochs"] == self._epochs:
-                self._start, self._times = entries["start"], list(entries["times"])
+                self._schedule, self._is_planned = self._plan(entries["start"]), True
+                self._schedule.times = list(entries["times"])
                 for stage, result in zip(self.stages, entries["results"], strict=True):
                     if result is not None:
                         stage.result = result
                         stage.resume(fit, result)
+                        self._has_changed = True
                         self._changed_at = max(self._changed_at, result.epoch)
         self._retrace()
 
     def after_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._epoch = epoch
         self._now = self._settled_at = float(epoch)
-        if not self._times:
-            self._start = self._changed_at = self._now
-            fixed = [stage.start_from_epoch for stage in self.stages]
-            self._times = spread(fixed, self._start, self._epochs)
+        if not self._is_planned:
+            self._schedule, self._is_planned = self._plan(self._now), True
+            self._changed_at = self._now
         self._apply_due()
 
     def after_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._batch = batch
         self._now = self._epoch + (batch / self._steps if self._steps else 0)
-        if self._free_steps >= (_FINALE_INTERVAL if self._in_finale() else _INTERVAL):
+        if self._free_steps >= self._interval():
             self._settle()
         self._apply_due()
         self._free_steps += self._fit.model.steps_per_execution
@@ -132,10 +137,7 @@ class Coordinator(keras.callbacks.Callback):
         if can_go_on and self._siblings.overrule_plateau(self.model, epoch):
             for hold in self._fit.holds.values():
                 hold.write(hold.read())  # The restored weights may be grouped differently.
-            later = [self.stages[index].start_from_epoch for index in pending[1:]]
-            times = spread([epoch + 1, *later], epoch + 1, self._epochs)
-            for index, time in zip(pending, times, strict=True):
-                self._times[index] = min(self._times[index], time)
+            self._schedule.hasten(pending, epoch + 1)
 
     def after_train_end(self, logs: Logs = None) -> None:
         self._fit.project()  # EMA and restored best weights have had their say by now.
@@ -153,15 +155,24 @@ class Coordinator(keras.callbacks.Callback):
         """On JAX, reading `self.model` brings the weights back from the train function."""
         _ = self.model
 
+    def _plan(self, start: float) -> Schedule:
+        return Schedule([stage.moments for stage in self.stages], start, self._epochs)
+
+    def _before_change(self) -> None:
+        if not self._has_changed:
+            self._siblings.keep_uncompressed(overwrite=not self._came_compressed)
+        self._has_changed = True
+        self._siblings.forget_best()
+
     def _names(self) -> tuple[str, ...]:
         return tuple(type(stage).__name__ for stage in self.stages)
 
     def _pending(self) -> list[int]:
         pending = [index for index, stage in enumerate(self.stages) if stage.result is None]
-        return sorted(pending, key=self._times.__getitem__) if self._times else pending
+        return sorted(pending, key=self._schedule.due) if self._is_planned else pending
 
     def _apply_due(self) -> None:
-        due = [index for index in self._pending() if self._times[index] <= self._now]
+        due = [index for index in self._pending() if self._schedule.due(index) <= self._now]
         for index in due:
             self._settle()
             self._apply(self.stages[index], recovered=True)
@@ -170,18 +181,16 @@ class Coordinator(keras.callbacks.Callback):
 
     def _apply(self, stage: "Stage", recovered: bool) -> None:
         self._sync()
-        if broken := self._fit.non_finite():
+        if broken := non_finite(self._fit.model):
             raise ValueError(
                 f"{type(stage).__name__} needs finite weights, but {broken[0]} holds NaN or "
                 f"infinite values after {self._now:g} epochs. Lower the learning rate, clip the "
                 "gradients, or look for gaps in the data."
             )
-        if all(other.result is None for other in self.stages):
-            self._siblings.keep_uncompressed(overwrite=not self._came_compressed)
+        self._before_change()
         stage.result = replace(stage.apply(self._fit), epoch=self._now, recovered=recovered)
         self._changed_at = self._now
         self._fit.restart_averages()
-        self._siblings.forget_best()
         if stage.verbosity:
             when = f"after {self._now:.3g} epochs" if recovered else "at the end, with no recovery"
             skipped = f" ({len(stage.result.skipped)} skipped)" if stage.result.skipped else ""
@@ -196,6 +205,14 @@ class Coordinator(keras.callbacks.Callback):
             constraints = [(hold.variable, c) for hold in holds if (c := hold.constraint())]
             self._training = new_train_function(self.model), constraints
             self._traced_rules = rules
+
+    def _interval(self) -> int:
+        if self._in_finale():
+            return _FINALE_INTERVAL
+        if not self._steps or not any(map(self._schedule.is_gradual, range(len(self.stages)))):
+            return _INTERVAL
+        steps = int(self._steps * (self._epochs - self._schedule.start))
+        return min(max(steps // _GRADUAL_ROUNDS, _SHORTEST_INTERVAL), _INTERVAL)
 
     def _in_finale(self) -> bool:
         left = self._epochs - self._now
@@ -217,19 +234,26 @@ class Coordinator(keras.callbacks.Callback):
         if not self._free_steps:
             return
         self._sync()
-        for index in self._pending():
-            span = self._times[index] - self._start
-            self.stages[index].lead_up(self._fit, (self._now - self._settled_at) / (span or 1))
+        finale = self._in_finale()
         for hold in self._fit.holds.values():
-            hold.follow_training(regroup=not self._in_finale())
+            hold.follow_training(regroup=not finale)
+        for stage in self.stages:
+            if stage.result is not None:
+                stage.follow(self._fit, finale)
+        for index in self._pending():
+            if done := self._schedule.progress(index, self._now):
+                if self._schedule.is_gradual(index):
+                    self._before_change()
+                share = done - self._schedule.progress(index, self._settled_at)
+                self.stages[index].lead_up(self._fit, done, share)
         self._free_steps, self._settled_at = 0, self._now
 
     def _write_journal(self, savers: list[keras.callbacks.Callback]) -> None:
         entries = {
             "stages": self._names(),
             "epochs": self._epochs,
-            "start": self._start,
-            "times": self._times,
+            "start": self._schedule.start,
+            "times": self._schedule.times,
             "results": [stage.result for stage in self.stages],
         }
         for backup in savers:

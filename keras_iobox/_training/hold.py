@@ -24,6 +24,7 @@ class Hold:
         self.ties = Ties.existing(values) if structure.is_clustered(values) else None
         # Makes the ties of a kernel that had nothing to cluster yet, once it has trained.
         self.tie_later: Callable[[np.ndarray], Ties] | None = None
+        self._steered = False
 
     def read(self) -> np.ndarray:
         return to_numpy(self.variable)
@@ -41,6 +42,10 @@ class Hold:
     def tie(self, ties: Ties) -> None:
         self.ties, self.tie_later = ties, None
         self._write_ties(ties)
+
+    def steer(self) -> None:
+        """Let go of the ties: from now on, a stage sets them after every few steps."""
+        self.ties, self.tie_later, self._steered = None, None, True
 
     def constraint(self) -> Callable[[Any], Any] | None:
         if self.box is None and self.zeros is None:
@@ -63,7 +68,7 @@ class Hold:
 
     def follow_training(self, regroup: bool) -> None:
         """Tie the weights again after some free steps."""
-        if self.ties is None and self.tie_later is None:
+        if self._steered or (self.ties is None and self.tie_later is None):
             return
         values = self.read()
         if not np.isfinite(values).all():
@@ -108,6 +113,12 @@ def _compact(mask: np.ndarray) -> np.ndarray:
 
 def constrained(variable: keras.Variable, values: np.ndarray) -> np.ndarray:
     return to_numpy(variable.constraint(keras.ops.convert_to_tensor(values, variable.dtype)))
+
+
+def write_ties(variable: keras.Variable, ties: Ties) -> None:
+    if variable.constraint is not None:
+        _obey(variable, ties)
+    variable.assign(ties.weights())
 
 
 def _obey(variable: keras.Variable, ties: Ties) -> None:

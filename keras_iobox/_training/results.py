@@ -120,3 +120,25 @@ class ClusteringResult(StageResult):
 
     def summary(self) -> str:
         return f"tied {len(self.kernels)} kernels to at most {max(self.kernels.values())} values"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparsityResult(StageResult):
+    """The share of zeros in each of the `kernels`, by name, and their overall `sparsity`."""
+
+    kernels: dict[str, float]
+    sparsity: float
+
+    def summary(self) -> str:
+        return f"pruned {self.sparsity:.1%} of the weights in {len(self.kernels)} kernels"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateResult(StageResult):
+    """The grid step of each of the `kernels`, by name, and their cost when they were rounded."""
+
+    kernels: dict[str, float]
+    bits_per_weight: float
+
+    def summary(self) -> str:
+        return f"rounded {len(self.kernels)} kernels to {self.bits_per_weight:.2f} bits a weight"

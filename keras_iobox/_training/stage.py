@@ -1,10 +1,11 @@
 """The base of the callbacks. A stage only says what to do; the coordinator says when."""
 
+import math
 from typing import Any, ClassVar, Generic, TypeVar
 
 import keras
 
-from keras_iobox._arguments import check_choice, check_integer
+from keras_iobox._arguments import check_between, check_choice, check_integer
 from keras_iobox._graph.layers import LayerChoice, as_choice
 from keras_iobox._keras_internals import calling_list
 from keras_iobox._training.coordinator import Coordinator
@@ -48,6 +49,11 @@ class Stage(keras.callbacks.Callback, Generic[Result]):
             )
 
     @property
+    def moments(self) -> tuple[float | None, ...]:
+        """The epochs that the user fixed, or None for each that the schedule is to choose."""
+        return (self.start_from_epoch,)
+
+    @property
     def verbosity(self) -> int:
         verbose = self.params.get("verbose", 0) if self.verbose == "auto" else self.verbose
         return 1 if verbose == "auto" else int(verbose)
@@ -56,11 +62,34 @@ class Stage(keras.callbacks.Callback, Generic[Result]):
         """Check everything, before training starts, and change nothing."""
         raise NotImplementedError
 
-    def lead_up(self, fit: FitState, share: float) -> None:
-        """Called every few steps until `apply`, with the share of that time just passed."""
+    def lead_up(self, fit: FitState, done: float, share: float) -> None:
+        """Called every few steps until `apply`. Of that time, `done` has passed; `share` is new."""
 
     def apply(self, fit: FitState) -> Result:
         raise NotImplementedError
 
+    def follow(self, fit: FitState, finale: bool) -> None:
+        """Called every few steps after `apply`; with `finale` in the fit's last steps."""
+
     def resume(self, fit: FitState, result: Result) -> None:
         """Carry on from a backup that was made after `apply` gave `result`."""
+
+
+class GradualStage(Stage[Result]):
+    """A stage that changes the model bit by bit in `lead_up`, from one epoch to another."""
+
+    def __init__(
+        self,
+        layers: LayerChoice,
+        start_from_epoch: int | None,
+        end_epoch: float | None,
+        verbose: int | str,
+    ) -> None:
+        super().__init__(layers, start_from_epoch, verbose)
+        if end_epoch is not None:
+            check_between("end_epoch", end_epoch, start_from_epoch or 0, math.inf)
+        self.end_epoch = end_epoch
+
+    @property
+    def moments(self) -> tuple[float | None, ...]:
+        return self.start_from_epoch, self.end_epoch

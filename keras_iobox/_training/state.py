@@ -1,5 +1,6 @@
 """What the stages of one fit share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -9,7 +10,7 @@ from keras_iobox._data import to_numpy, to_tensors
 from keras_iobox._graph.layers import Kernel, LayerChoice, chosen, kernels, unsupported
 from keras_iobox._graph.probes import inference
 from keras_iobox._keras_internals import moving_averages, training_inputs
-from keras_iobox._training.hold import Hold
+from keras_iobox._training.hold import Hold, can_be_tied
 
 
 class FitState:
@@ -22,13 +23,17 @@ class FitState:
                 model(self.inputs())
         self.kernels = kernels(model)
         self.holds: dict[int, Hold] = {}
+        self._claims: dict[str, tuple[str, bool]] = {}
 
     def inputs(self) -> Any:
         """One batch of the training inputs."""
         return to_tensors(training_inputs())
 
     def eligible(
-        self, layers: LayerChoice, among: list[Kernel] | None = None
+        self,
+        layers: LayerChoice,
+        among: list[Kernel] | None = None,
+        unfit: Callable[[Kernel], str | None] = lambda kernel: None,
     ) -> tuple[list[Kernel], dict[str, str]]:
         """The chosen kernels that may be changed, and why the others may not."""
         wanted = chosen(self.model, layers)
@@ -36,7 +41,7 @@ class FitState:
         for kernel in self.kernels if among is None else among:
             if id(kernel.place.layer) not in wanted:
                 continue
-            if reason := _ineligible(kernel):
+            if reason := ineligible(kernel) or unfit(kernel):
                 skipped[kernel.name] = reason
             else:
                 found.append(kernel)
@@ -48,16 +53,28 @@ class FitState:
             )
         return found, skipped
 
+    def claim_values(self, kernels: list[Kernel], stage: str, alone: bool) -> None:
+        """Check that `stage` can make each kernel share values; `alone` if no other may too."""
+        for kernel in kernels:
+            if not can_be_tied(kernel.variable):
+                raise ValueError(
+                    f"{kernel.name} has the constraint {type(kernel.variable.constraint).__name__},"
+                    " which weights that share a few values cannot satisfy. Remove the constraint, "
+                    "or leave this layer out with `layers=`."
+                )
+            if (other := self._claims.get(kernel.name)) and (alone or other[1]):
+                raise ValueError(
+                    f"{other[0]} and {stage} would both choose the shared values of {kernel.name}."
+                    " Keep one of them, or give them different `layers=`."
+                )
+            self._claims[kernel.name] = stage, alone
+
     def adopt_weights(self) -> None:
         """Hold the zeros and clusters that the weights have now."""
-        self.holds = {id(k.variable): Hold(k.variable) for k in self.kernels if not _ineligible(k)}
+        self.holds = {id(k.variable): Hold(k.variable) for k in self.kernels if not ineligible(k)}
 
     def hold(self, kernel: Kernel) -> Hold:
         return self.holds[id(kernel.variable)]
-
-    def non_finite(self) -> list[str]:
-        floats = (w for w in self.model.weights if keras.backend.is_float_dtype(w.dtype))
-        return [weight.path for weight in floats if not np.isfinite(to_numpy(weight)).all()]
 
     def project(self) -> None:
         """Make everything hold exactly, in the weights and in their moving averages."""
@@ -73,7 +90,7 @@ class FitState:
             average.assign(to_numpy(variable))
 
 
-def _ineligible(kernel: Kernel) -> str | None:
+def ineligible(kernel: Kernel) -> str | None:
     if reason := unsupported(kernel.place.layer):
         return reason
     if not keras.backend.is_float_dtype(kernel.variable.dtype):

@@ -1,0 +1,1 @@
+"""From a trained model and a budget to the best small model: `compress` and its parts."""

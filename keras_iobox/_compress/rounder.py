@@ -1,0 +1,129 @@
+"""Rounding a model's weights with no training, guided by calibration data."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+from keras_iobox._data import Batch, rebatch, to_numpy, to_tensors
+from keras_iobox._graph.layers import Kernel, own_weights, walk
+from keras_iobox._graph.layers import kernels as all_kernels
+from keras_iobox._graph.plain_rules import channel_axis
+from keras_iobox._graph.probes import inference, record, weight_gradients
+from keras_iobox._graph.readers import ConvolutionReader, Reader
+from keras_iobox._methods import rounding
+from keras_iobox._methods.clustering import Ties
+from keras_iobox._pruning.calibration import Calibration, random_projection
+from keras_iobox._training.hold import can_be_tied, write_ties
+
+_DRAWS, _ROWS_A_DRAW = 8, 128
+_WIDEST_GRAM = 8192
+# The coarsest steps, in units of the weights' rms, however flat the outputs seemed.
+_WIDEST_KERNEL_STEP, _WIDEST_VECTOR_STEP = 8, 2
+
+
+def vectors(model: keras.Model) -> list[keras.Variable]:
+    """The biases, scales and moving statistics of the layers that may change."""
+    large = {id(kernel.variable) for kernel in all_kernels(model)}
+    found = {}
+    for layer in (model, *(place.layer for place in walk(model))):
+        learns = isinstance(layer, layers.BatchNormalization) and layer.trainable
+        for variable in own_weights(layer):
+            changes = (variable.trainable or learns) and variable.dtype == "float32"
+            if changes and id(variable) not in large and can_be_tied(variable):
+                found[id(variable)] = variable
+    return list(found.values())
+
+
+class Rounder:
+    """Measures once how much each weight matters, then rounds `model` in place at any price."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        kernels: Sequence[Kernel],
+        vectors: Sequence[keras.Variable],
+        calibration: Calibration,
+    ) -> None:
+        self._kernels = len(kernels)
+        self._variables = [*(kernel.variable for kernel in kernels), *vectors]
+        self._originals = [to_numpy(variable) for variable in self._variables]
+        self._curvatures = _curvatures(model, self._variables, calibration)
+        self._grams = _grams(model, kernels, calibration.batches)
+        self.count = sum(values.size for values in self._originals)
+
+    def round(self, price: float) -> None:
+        tensors = zip(self._variables, self._originals, self._curvatures, strict=True)
+        for index, (variable, values, curvature) in enumerate(tensors):
+            if not values.any():
+                continue
+            if variable.name == "moving_variance":
+                relative = float(np.mean(curvature * values**2))
+                variable.assign(rounding.round_variances(values, relative, price))
+                continue
+            widest = _WIDEST_KERNEL_STEP if index < self._kernels else _WIDEST_VECTOR_STEP
+            mean = float(curvature.mean())
+            if (gram := self._grams.get(id(variable))) is not None and mean:
+                matrix = values.reshape(len(gram), -1)
+                levels, step = rounding.round_with_feedback(matrix, mean * gram, price, widest)
+            else:
+                levels, step = rounding.round_plainly(values, mean, price, widest)
+            write_ties(variable, Ties.on_grid(levels.reshape(values.shape), step))
+
+
+def _curvatures(
+    model: keras.Model, variables: list[keras.Variable], calibration: Calibration
+) -> list[np.ndarray]:
+    """The diagonal of the outputs' Gauss-Newton matrix, from random projections."""
+    batches = rebatch(calibration.batches, _ROWS_A_DRAW)[:_DRAWS]
+    batches *= math.ceil(_DRAWS / len(batches))
+    reference, rng = calibration.outputs(batches[:_DRAWS], model=model), np.random.default_rng(0)
+    sums = [np.zeros(variable.shape, np.float32) for variable in variables]
+    for batch in batches if variables else ():
+        run = functools.partial(model, to_tensors(batch.x))
+        objective = functools.partial(random_projection, run, reference, rng)
+        for total, gradient in zip(sums, weight_gradients(variables, objective), strict=True):
+            total += np.nan_to_num(gradient) ** 2
+    return [total / sum(batch.size for batch in batches) for total in sums]
+
+
+def _grams(
+    model: keras.Model, kernels: Sequence[Kernel], batches: list[Batch]
+) -> dict[int, np.ndarray]:
+    """The Gram matrix of what each kernel multiplies, with a mean diagonal of one, by its id."""
+    readers = [reader for kernel in kernels if (reader := _reader(kernel))]
+    grams: dict[int, Any] = {id(reader.kernel): 0 for reader in readers}
+    for seed, batch in enumerate(batches if readers else ()):
+        with inference():
+            seen = record([r.tap for r in readers], functools.partial(model, to_tensors(batch.x)))
+        for reader, calls in zip(readers, seen, strict=True):
+            for inputs in calls:
+                rows = reader.patches(inputs, 2**14 // len(batches) + 1, seed)
+                rows = rows.reshape(len(rows), -1)
+                grams[id(reader.kernel)] += rows.T @ rows
+    return {key: gram / np.diagonal(gram).mean() for key, gram in grams.items() if np.any(gram)}
+
+
+def _reader(kernel: Kernel) -> Reader | None:
+    """The layer as a product with its kernel, if that is a matrix once its axes are merged."""
+    layer, variable = kernel.place.layer, kernel.variable
+    looped = (layers.RNN, layers.TimeDistributed)
+    if variable.constraint or any(isinstance(p.layer, looped) for p in kernel.place.parents):
+        return None
+    if type(layer) in (layers.Conv1D, layers.Conv2D, layers.Conv3D) and layer.groups == 1:
+        slots, axis = np.arange(variable.shape[-2]), channel_axis(layer)
+        narrow = math.prod(variable.shape[:-1]) <= _WIDEST_GRAM
+        return ConvolutionReader(layer, variable, slots, axis=axis) if narrow else None
+    if type(layer) is layers.EinsumDense:
+        inputs, own, outputs = layer.equation.replace("->", ",").split(",")
+        summed = "".join(letter for letter in own if letter in inputs)
+        if not (inputs.endswith(summed) and own.startswith(summed)) or set(summed) & set(outputs):
+            return None
+        width = math.prod(variable.shape[: len(summed)])
+    else:
+        width = variable.shape[0] if type(layer) is layers.Dense else 0
+    return Reader(layer, variable, np.arange(width)) if 1 < width <= _WIDEST_GRAM else None

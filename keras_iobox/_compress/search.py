@@ -1,0 +1,208 @@
+"""The search for the best model within a budget: first by rounding alone, then by fine-tuning."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_iobox._compress.data import Data
+from keras_iobox._compress.rounder import Rounder, vectors
+from keras_iobox._compress.trials import Trial, Trials
+from keras_iobox._compress.widths import Widths, copy
+from keras_iobox._data import to_numpy, unpack
+from keras_iobox._files.compact import file_size
+from keras_iobox._graph.copying import compile_like
+from keras_iobox._graph.layers import Kernel, kernels
+from keras_iobox._methods.rate import rms
+from keras_iobox._pruning.calibration import Calibration
+from keras_iobox._training.hold import can_be_tied
+from keras_iobox._training.rate_aware import RateAware
+from keras_iobox._training.state import ineligible
+
+# How far narrowing alone may move the outputs, before rounding and before fine-tuning.
+_ROUNDING_DISTANCE, _TUNING_DISTANCE = 0.06, 0.4
+# Bits for each weight that a width is chosen to leave. Narrow and dense beats wide and sparse.
+_DENSITY = 1.25
+_TUNINGS = 4
+_MOST_BITS = 5
+# The squared output error that rounding the biases and scales of a tuned model may add.
+_VECTOR_ERROR, _VECTOR_BITS = 1e-3, 5.5
+
+
+def sort_kernels(model: keras.Model) -> tuple[list[Kernel], dict[str, str]]:
+    """The kernels that may be compressed, and why the others may not."""
+    usable, skipped = [], {}
+    for kernel in kernels(model):
+        if reason := ineligible(kernel):
+            skipped[kernel.name] = reason
+        elif not can_be_tied(kernel.variable):
+            skipped[kernel.name] = "its constraint leaves no room for shared values"
+        else:
+            usable.append(kernel)
+    return usable, skipped
+
+
+def _last_true(holds: Callable[[float], bool], start: float, halvings: int) -> float:
+    """Search by factors of four, then by bisection, for where `holds` turns false as x grows."""
+    low = high = start
+    upward = holds(start)
+    for _ in range(10):
+        low, high = (high, 4 * high) if upward else (low / 4, low)
+        if holds(high if upward else low) != upward:
+            break
+    else:
+        return high if upward else low
+    for _ in range(halvings):
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low
+
+
+class Search:
+    def __init__(
+        self, widths: Widths, data: Data, calibration: Calibration, trials: Trials
+    ) -> None:
+        self._widths, self._data, self._calibration = widths, data, calibration
+        self._trials, self._max_bytes = trials, trials.max_bytes
+        self._error = 0.01
+        self._spare_bytes = 0.0
+
+    def by_rounding(self, thorough: bool) -> None:
+        """With `thorough`, also at narrower or wider widths, for as long as that gains."""
+        parameters = 8 * self._max_bytes / _DENSITY if self._max_bytes else 0
+        distance = _TUNING_DISTANCE if self._max_bytes else _ROUNDING_DISTANCE
+        first = self._widths.narrowest(parameters, distance)
+        reached = {first: self._round(first, 5 if thorough else 1)}
+        if not thorough:
+            return
+        for direction in (-1, 1):
+            rung = first
+            while 0 <= rung + direction < len(self._widths):
+                reached[rung + direction] = self._round(rung + direction, 5)
+                outside = reached[rung][0] and (direction > 0) == bool(self._max_bytes)
+                if not outside and reached[rung + direction] >= reached[rung]:
+                    break
+                rung += direction
+            if rung != first:
+                break
+
+    def _round(self, rung: int, halvings: int) -> tuple:
+        """Find the price of a bit that just meets the budget. Gives the best rank reached."""
+        model, found = self._widths.build(rung), []
+        rounder = Rounder(model, sort_kernels(model)[0], vectors(model), self._calibration)
+
+        def is_cautious(error: float) -> bool:
+            rounder.round(error / rounder.count)
+            found.append(trial := self._trials.add("rounded", model))
+            return trial.within_budget != bool(self._max_bytes)
+
+        error = _last_true(is_cautious, self._error, halvings)
+        if any(trial.within_budget for trial in found):
+            self._error = error
+        return min(map(self._trials.rank, found))
+
+    def by_fine_tuning(self, epochs: int) -> None:
+        if self._max_bytes:
+            self._tune_rates(self._max_bytes, epochs)
+        else:
+            self._tune_sizes(epochs)
+
+    def _rung(self, size: float) -> int:
+        return self._widths.narrowest(8 * size / _DENSITY, _TUNING_DISTANCE)
+
+    def _tune_rates(self, size: int, epochs: int) -> None:
+        """The likeliest learning rate, twice that, and one more on the better side."""
+        rung = self._rung(size)
+        while rung + 1 < len(self._widths) and _bytes_beside(self._widths.build(rung)) > 0.8 * size:
+            rung += 1
+
+        def rank(boldness: float) -> tuple:
+            trial = self._tune(rung, size, epochs, boldness)
+            return self._trials.rank(trial) if trial else (True, math.inf)
+
+        rank(4 if rank(1) > rank(2) else 0.4)
+
+    def _tune_sizes(self, epochs: int) -> None:
+        """Halve the size until it is too small, and then bisect."""
+        enough, too_few = float(self._trials.best.bytes), 0.0
+        size, trained = enough / 2.5, 0
+        for _ in range(2 * _TUNINGS):
+            trial = self._tune(self._rung(size), size, epochs)
+            if trial and trial.within_budget:
+                enough = min(size, trial.bytes)
+            else:
+                too_few = size
+            trained += trial is not None
+            if trained == _TUNINGS or too_few > 0.93 * enough:
+                return
+            size = math.sqrt(too_few * enough) if too_few else enough / 2
+
+    def _tune(self, rung: int, size: float, epochs: int, boldness: float = 1) -> Trial | None:
+        """None if the size leaves nothing for the kernels, or if training diverges."""
+        model = self._widths.build(rung)
+        usable = sort_kernels(model)[0]
+        weights = np.concatenate([to_numpy(kernel.variable).ravel() for kernel in usable])
+        room = 0.997 * size - _bytes_beside(model) + self._spare_bytes
+        if (bits := min(8 * room / len(weights), _MOST_BITS)) < 0.005:
+            return None
+        # A share of the grids' steps, which halve with each further bit; more in a short fit.
+        share = min(max(3 / math.sqrt(epochs * self._data.steps), 0.01), 0.08)
+        rate = boldness * share * rms(weights) * 2 ** (1 - max(bits, 1))
+        if not self._fit(model, usable, bits, rate, epochs):
+            return None
+        model = copy(model)
+        compile_like(model, self._widths.model)
+        rounder = Rounder(model, [], vectors(model), self._calibration)
+        for coarser in (1, 4, 16, 64):
+            rounder.round(coarser * _VECTOR_ERROR / max(rounder.count, 1))
+            reached = file_size(model, ".iobox")
+            if coarser == 1 and bits < _MOST_BITS and reached > size:
+                self._spare_bytes += 0.997 * size - reached
+            if not self._max_bytes or reached <= size:
+                break
+        return self._trials.add("fine-tuned", model)
+
+    def _fit(
+        self, model: keras.Model, usable: list[Kernel], bits: float, rate: float, epochs: int
+    ) -> bool:
+        steps = epochs * self._data.steps
+        schedule = keras.optimizers.schedules.CosineDecay(
+            0.0, steps - steps // 50, warmup_target=rate, warmup_steps=steps // 50
+        )
+        compile_like(model, model, optimizer=keras.optimizers.Adam(schedule))
+        owners = {id(kernel.place.owner) for kernel in usable}
+        stage = RateAware(
+            bits,
+            layers=lambda layer: id(layer) in owners,
+            start_from_epoch=0,
+            end_epoch=epochs / 2,
+        )
+        callbacks: list[Any] = [stage, keras.callbacks.TerminateOnNaN()]
+        if self._trials.verbose == 1:
+            bar = keras.utils.Progbar(epochs, unit_name="epoch")
+            show = keras.callbacks.LambdaCallback(
+                on_epoch_end=lambda epoch, _: bar.update(epoch + 1)
+            )
+            callbacks.append(show)
+        x, y, sample_weight = unpack(self._data.train)
+        options = {"sample_weight": sample_weight, "verbose": 0, **self._data.fit_options}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The loss is not finite")
+            history = model.fit(x, y, epochs=epochs, callbacks=callbacks, **options).history
+        return stage.result is not None and bool(np.isfinite(history.get("loss", 0)).all())
+
+
+def _bytes_beside(model: keras.Model) -> float:
+    """What the file will hold beside the kernels: the architecture, biases and frozen layers."""
+    small = vectors(model)
+    variables = [*(kernel.variable for kernel in sort_kernels(model)[0]), *small]
+    originals = [to_numpy(variable) for variable in variables]
+    for variable, values in zip(variables, originals, strict=True):
+        variable.assign(np.zeros_like(values))
+    size = file_size(model, ".iobox")
+    for variable, values in zip(variables, originals, strict=True):
+        variable.assign(values)
+    return size + 4 * len(variables) + _VECTOR_BITS / 8 * sum(math.prod(v.shape) for v in small)

@@ -1,0 +1,113 @@
+"""Numbers and arrays of symbols, through one range coder."""
+
+import math
+from typing import Any
+
+import constriction
+import numpy as np
+
+from keras_iobox._methods import entropy
+
+MOST_SYMBOLS = 2**16
+_UNIFORM, _HISTOGRAM, _ADAPTIVE = range(3)
+_models = constriction.stream.model
+
+
+def _histogram_model(roots: np.ndarray) -> Any:
+    weights = roots.astype(float) ** 2
+    return _models.Categorical(entropy.shares(weights, weights.sum()), perfect=False)
+
+
+class Writer:
+    """With `adaptive`, it also tries the slow model on each array, and keeps the shorter code."""
+
+    def __init__(self, adaptive: bool) -> None:
+        self._adaptive = adaptive
+        self._encoder = constriction.stream.queue.RangeEncoder()
+        self.raw_parts: list[bytes] = []
+
+    def words(self) -> bytes:
+        return self._encoder.get_compressed().astype("<u4").tobytes()
+
+    def choice(self, value: int, count: int) -> None:
+        if count > 1:
+            self._encoder.encode(value, _models.Uniform(count))
+
+    def number(self, value: int) -> None:
+        """Up to 64 bits: the bit length, then the bits after the leading one, 16 at a time."""
+        self.choice(length := value.bit_length(), 65)
+        for shift in range(0, length - 1, 16):
+            count = 2 ** min(16, length - 1 - shift)
+            self.choice((value >> shift) % count, count)
+
+    def symbols(self, symbols: np.ndarray) -> None:
+        """Integers from 0 to below MOST_SYMBOLS, in an array that is not empty."""
+        counts = np.bincount(symbols.ravel())
+        self.number((count := len(counts)) - 1)
+        if count == 1:
+            return
+        flat = symbols.ravel().astype(np.int32, copy=False)
+        roots = np.rint(np.sqrt(counts)).astype(np.int32)
+        table_bits = count * (math.log2(roots.max() + 1) + 0.25) + 8
+        costs = [len(flat) * math.log2(count), entropy.order_zero_bits(counts) + table_bits]
+        if self._adaptive and entropy.can_adapt(len(flat), count):
+            costs.append(entropy.adaptive_bits(symbols, counts) + math.log2(count))
+        self.choice(method := int(np.argmin(costs)), 3)
+        if method == _UNIFORM:
+            self._encoder.encode(flat, _models.Uniform(count))
+        elif method == _HISTOGRAM:
+            self.number(int(roots.max()))
+            self._encoder.encode(roots, _models.Uniform(int(roots.max()) + 1))
+            self._encoder.encode(flat, _histogram_model(roots))
+        else:
+            self.choice(centre := entropy.median_symbol(counts), count)
+            family = _models.Categorical(perfect=False)
+            model = entropy.AdaptiveModel(symbols.shape, count, centre)
+            for positions, contexts, table in model.chunks(flat):
+                self._encoder.encode(flat[positions], family, table[contexts])
+
+
+class Reader:
+    """Undoes `Writer`, call for call. Damage gives a ValueError or wrong values, never a crash."""
+
+    def __init__(self, words: memoryview, raw: memoryview) -> None:
+        native = np.frombuffer(words, "<u4").astype(np.uint32)
+        self._decoder = constriction.stream.queue.RangeDecoder(native)
+        self._raw = raw
+
+    def raw(self, size: int) -> np.ndarray:
+        taken, self._raw = np.frombuffer(self._raw, np.uint8, size), self._raw[size:]
+        return taken
+
+    def choice(self, count: int) -> int:
+        return int(self._decoder.decode(_models.Uniform(count))) if count > 1 else 0
+
+    def number(self, least: int = 0, most: int = 2**64) -> int:
+        length = self.choice(65)
+        value = 2**length // 2
+        for shift in range(0, length - 1, 16):
+            value += self.choice(2 ** min(16, length - 1 - shift)) << shift
+        if not least <= value <= most:
+            raise ValueError(f"{value} stands where a number from {least} to {most} belongs")
+        return value
+
+    def symbols(self, shape: tuple[int, ...]) -> np.ndarray:
+        size, count = math.prod(shape), self.number(most=MOST_SYMBOLS - 1) + 1
+        if count == 1:
+            return np.zeros(shape, np.int32)
+        method = self.choice(3)
+        if method == _UNIFORM:
+            flat = self._decoder.decode(_models.Uniform(count), size)
+        elif method == _HISTOGRAM:
+            roots = self._decoder.decode(_models.Uniform(self.number(1, 2**20) + 1), count)
+            if not roots.any():
+                raise ValueError("a histogram is empty")
+            flat = self._decoder.decode(_histogram_model(roots), size)
+        elif entropy.can_adapt(size, count):
+            flat, family = np.zeros(size, np.int32), _models.Categorical(perfect=False)
+            model = entropy.AdaptiveModel(shape, count, self.choice(count))
+            for positions, contexts, table in model.chunks(flat):
+                flat[positions] = self._decoder.decode(family, table[contexts])
+        else:
+            raise ValueError("a tensor is too large for adaptive coding")
+        return flat.reshape(shape)

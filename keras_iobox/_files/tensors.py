@@ -1,0 +1,173 @@
+"""One tensor as symbols, in the layout that suits what was done to it. Only bit patterns matter."""
+
+import math
+
+import numpy as np
+
+from keras_iobox._files.bitstream import MOST_SYMBOLS, Reader, Writer
+
+_PLAIN, _SPARSE, _TABLE, _GRID, _COLUMN_TABLES = range(5)
+_SAMPLE = 2**14
+_GRID_LEVELS = 2**12
+_COLUMN_LEVELS = 2**8
+# The leading bits of plain values go through the range coder while they span fewer than this.
+_PLAIN_LEVELS = 2**10
+
+
+def _pattern_form(dtype: np.dtype, shape: tuple[int, ...]) -> tuple[np.dtype, tuple[int, ...]]:
+    if dtype.itemsize in (1, 2, 4, 8):
+        return np.dtype(f"<u{dtype.itemsize}"), shape or (1,)
+    return np.dtype("u1"), (math.prod(shape), dtype.itemsize)
+
+
+def write(writer: Writer, tensor: np.ndarray) -> None:
+    dtype, shape = _pattern_form(tensor.dtype, tensor.shape)
+    patterns = np.ascontiguousarray(tensor).reshape(-1).view(dtype).reshape(shape)
+    if not patterns.size:
+        return
+    if dtype.itemsize > 1 and _may_repeat(patterns) and _write_shared(writer, patterns):
+        return
+    if np.count_nonzero(patterns) < 0.95 * patterns.size:
+        writer.choice(_SPARSE, 5)
+        writer.symbols((used := patterns != 0).view(np.uint8))
+        _write_plain(writer, patterns[used])
+    else:
+        writer.choice(_PLAIN, 5)
+        _write_plain(writer, patterns)
+
+
+def read(reader: Reader, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    if not math.prod(shape):
+        return np.empty(shape, dtype)
+    patterns = _read_patterns(reader, *_pattern_form(dtype, shape))
+    return np.ascontiguousarray(patterns).reshape(-1).view(dtype).reshape(shape)
+
+
+def _read_patterns(reader: Reader, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    layout = reader.choice(5)
+    if layout == _PLAIN:
+        return _read_plain(reader, dtype, shape)
+    if layout == _SPARSE:
+        patterns, used = np.zeros(shape, dtype), reader.symbols(shape) != 0
+        patterns[used] = _read_plain(reader, dtype, (int(used.sum()),))
+        return patterns
+    if layout == _TABLE:
+        table = _read_plain(reader, dtype, (reader.number(1, MOST_SYMBOLS),))
+        return table.take(reader.symbols(shape))
+    if layout == _GRID:
+        step = _read_plain(reader, np.dtype("<u4"), (1,)).view("<f4")
+        levels = np.arange(_GRID_LEVELS) - reader.number(most=_GRID_LEVELS)
+        return _multiples(levels, step).take(reader.symbols(shape))
+    sizes = reader.symbols(shape[-1:])
+    if sizes.sum() > math.prod(shape):
+        raise ValueError("a tensor has more shared values than weights")
+    table = np.append(_read_plain(reader, dtype, (int(sizes.sum()),)), dtype.type(0))
+    ranks = reader.symbols(shape)
+    return table.take(np.where(ranks == 0, -1, np.cumsum(sizes) - sizes + ranks - 1))
+
+
+def _may_repeat(patterns: np.ndarray) -> bool:
+    """A quick look, which spares a large uncompressed tensor the search for shared values."""
+    if patterns.size <= _SAMPLE:
+        return True
+    sample = patterns.ravel()[:: patterns.size // _SAMPLE]
+    sample = np.sort(sample[sample != 0])
+    return len(sample) < _SAMPLE // 8 or int(np.count_nonzero(np.diff(sample))) < 0.95 * len(sample)
+
+
+def _write_shared(writer: Writer, patterns: np.ndarray) -> bool:
+    """Write the tensor as indices of its distinct values, if it has few enough."""
+    import pandas as pd
+
+    indices, table = pd.factorize(patterns.ravel())
+    indices = indices.reshape(patterns.shape)
+    if grid := _as_grid(table, patterns.size):
+        step, levels = grid
+        lowest = min(int(levels.min()), 0)
+        writer.choice(_GRID, 5)
+        _write_plain(writer, step.view("<u4"))
+        writer.number(-lowest)
+        writer.symbols((levels - lowest).take(indices))
+        return True
+    if len(table) - 1 > np.count_nonzero(patterns) / 3:
+        return False
+    if len(table) > _COLUMN_LEVELS and _write_column_tables(writer, patterns, len(table)):
+        return True
+    if len(table) > MOST_SYMBOLS:
+        return False
+    # In the order of floating-point values, so that a symbol's distance from the middle is a size.
+    sign = table.dtype.type(2 ** (8 * table.itemsize - 1))
+    order = np.argsort(np.where(table >= sign, ~table, table | sign))
+    writer.choice(_TABLE, 5)
+    writer.number(len(table))
+    _write_plain(writer, table[order])
+    writer.symbols(np.argsort(order).take(indices))
+    return True
+
+
+def _multiples(levels: np.ndarray, step: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return (levels.astype("<f4") * step).view("<u4")
+
+
+def _as_grid(table: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The step of which all values are small whole multiples, and those multiples."""
+    if table.itemsize != 4 or len(table) > _GRID_LEVELS:
+        return None
+    values = table.view("<f4")
+    sizes = np.abs(values[values != 0])
+    # Subnormal numbers are left out because some processes flush them to zero.
+    if not len(sizes) or not (np.isfinite(sizes).all() and sizes.min() > 1e-30):
+        return None
+    unit = 2.0 ** (math.frexp(sizes.max())[1] - 48)
+    whole = (values.astype(float) / unit).astype(np.int64)
+    divisor = int(np.gcd.reduce(whole))
+    levels, step = whole // divisor, np.array([divisor * unit], "<f4")
+    span = max(levels.max(), 0) - min(levels.min(), 0)
+    fits = span < min(_GRID_LEVELS, 8 * len(table) + 256, 256 * size)
+    return (step, levels) if fits and (_multiples(levels, step) == table).all() else None
+
+
+def _write_column_tables(writer: Writer, patterns: np.ndarray, distinct: int) -> bool:
+    """Give each slice along the last axis its own table, if they were clustered apart."""
+    columns = np.ascontiguousarray(patterns.reshape(-1, patterns.shape[-1]).T)
+    ordered = np.sort(columns)
+    new = np.diff(ordered, prepend=ordered.dtype.type(0)) != 0
+    sizes = new.sum(axis=1)
+    if sizes.max() > _COLUMN_LEVELS or sizes.sum() > 1.5 * distinct:
+        return False
+    tables = np.split(ordered[new], np.cumsum(sizes)[:-1])
+    ranks = [np.searchsorted(*pair, side="right") for pair in zip(tables, columns, strict=True)]
+    writer.choice(_COLUMN_TABLES, 5)
+    writer.symbols(sizes)
+    _write_plain(writer, ordered[new])
+    writer.symbols(np.array(ranks, np.int32).T.reshape(patterns.shape))
+    return True
+
+
+def _write_plain(writer: Writer, patterns: np.ndarray) -> None:
+    """Without the zero bits that all end in: leading bits as symbols, the rest as raw bytes."""
+    if not patterns.size:
+        return
+    ones = int(np.bitwise_or.reduce(patterns, axis=None))
+    shift = max((ones & -ones).bit_length() - 1, 0)
+    patterns = patterns >> shift
+    low, high, raw = int(patterns.min()), int(patterns.max()), 0
+    while (high >> 8 * raw) - (low >> 8 * raw) >= _PLAIN_LEVELS:
+        raw += 1
+    writer.choice(shift, 8 * patterns.itemsize)
+    writer.choice(raw, patterns.itemsize)
+    writer.number(low >> 8 * raw)
+    writer.symbols(((patterns >> 8 * raw) - (low >> 8 * raw)).astype(np.int32))
+    writer.raw_parts += [(patterns >> 8 * byte).astype(np.uint8).tobytes() for byte in range(raw)]
+
+
+def _read_plain(reader: Reader, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    if not (size := math.prod(shape)):
+        return np.empty(shape, dtype)
+    shift, raw = reader.choice(8 * dtype.itemsize), reader.choice(dtype.itemsize)
+    low = reader.number(most=np.iinfo(dtype).max)
+    patterns = (reader.symbols(shape).astype(dtype) + low) << 8 * raw
+    for byte in range(raw):
+        patterns |= reader.raw(size).reshape(shape).astype(dtype) << 8 * byte
+    return patterns << shift

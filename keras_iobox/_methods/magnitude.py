@@ -1,0 +1,47 @@
+"""Choosing the weights to prune by their magnitudes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+# A shared threshold leaves each kernel at least this much of the density that the model keeps,
+# or a kernel of small weights would vanish and cut the model in two.
+_LEAST_DENSITY = 0.1
+
+
+def ramp(progress: float) -> float:
+    """Zhu and Gupta's schedule, 1 - (1 - progress)^3: fast while many weights are spare."""
+    return 1 - (1 - progress) ** 3
+
+
+def smallest(kernels: Sequence[np.ndarray], share: float) -> list[np.ndarray]:
+    """Masks of the `share` of all weights that lie under one threshold."""
+    sizes = np.concatenate([kernel.ravel() for kernel in kernels])
+    np.abs(sizes, out=sizes)
+    borders = np.cumsum([kernel.size for kernel in kernels])[:-1]
+    for own in np.split(sizes, borders):
+        spared = math.ceil(_LEAST_DENSITY * (1 - share) * len(own))
+        own[_lowest(-own, spared)] = np.inf
+    pruned = _lowest(sizes, round(share * len(sizes))) & np.isfinite(sizes)
+    parts = zip(np.split(pruned, borders), kernels, strict=True)
+    return [part.reshape(kernel.shape) for part, kernel in parts]
+
+
+def in_pattern(kernel: np.ndarray, zeros: int, run: int, share: float) -> np.ndarray:
+    """The smallest `zeros` of each `run` inputs to a unit; with `share` below 1, a part of them."""
+    sizes = np.abs(kernel).reshape(-1, run, kernel.shape[-1])
+    doomed = sizes.argsort(axis=1, kind="stable").argsort(axis=1) < zeros
+    doomed[doomed] = _lowest(sizes[doomed], round(share * np.count_nonzero(doomed)))
+    return doomed.reshape(kernel.shape)
+
+
+def _lowest(values: np.ndarray, count: int) -> np.ndarray:
+    """Exactly `count` entries. Among equals, as in a clustered kernel, they are spread evenly."""
+    if count == 0:
+        return np.zeros(len(values), bool)
+    threshold = np.partition(values, count - 1)[count - 1]
+    chosen, equal = values < threshold, np.flatnonzero(values == threshold)
+    missing = count - np.count_nonzero(chosen)
+    chosen[equal[np.arange(missing) * len(equal) // missing]] = True
+    return chosen

@@ -1,0 +1,70 @@
+"""Rounding trained weights so that the loss in accuracy is least for the bits, with no training.
+
+`curvature` is the outputs' squared error for a unit squared change of a weight, and `price` is
+the squared error that one nat of file size is worth.
+"""
+
+import math
+
+import numpy as np
+
+from keras_iobox._methods.rate import rms, rounded, short_float
+
+# At many bits a weight, error and size balance where curvature * step^2 = 6 * price.
+_BALANCE = 6
+# With feedback, most rows round to zero and steps twice as wide do as well for the rest.
+_FEEDBACK_PRICE, _PRIOR, _DAMPING = 4, 0.25, 0.01
+_BLOCK = 128
+
+
+def _step(weights: np.ndarray, curvature: float, price: float, widest: float) -> float:
+    scale = rms(weights) or 1.0
+    best = math.sqrt(_BALANCE * price / curvature) if curvature > 0 else math.inf
+    return short_float(min(max(best, float(np.abs(weights).max()) / 2000, 1e-20), widest * scale))
+
+
+def round_plainly(
+    weights: np.ndarray, curvature: float, price: float, widest: float
+) -> tuple[np.ndarray, float]:
+    """Levels and their step, which is at most `widest` times the weights' rms."""
+    step = _step(weights, curvature, price, widest)
+    return rounded(weights / step), step
+
+
+def round_variances(variances: np.ndarray, relative_curvature: float, price: float) -> np.ndarray:
+    """To a few significant bits, since small variances need fine steps and must stay above zero."""
+    bits = np.clip(math.ceil(0.5 * math.log2(1 + relative_curvature / (_BALANCE * price))), 2, 10)
+    mantissas, exponents = np.frexp(variances)
+    return np.ldexp(np.rint(mantissas * 2**bits), exponents - bits).astype(variances.dtype)
+
+
+def round_with_feedback(
+    weights: np.ndarray, gram: np.ndarray, price: float, widest: float
+) -> tuple[np.ndarray, float]:
+    """Levels and a step for a matrix in which a column's error e costs e' gram e.
+
+    Rows are rounded one by one, and the later ones make up for each error, as in GPTQ. A Gaussian
+    prior stands in for the weights' bits: it shrinks the directions that the inputs never take.
+    Zeros stay zero.
+    """
+    from scipy.linalg import cho_solve, cholesky
+
+    order = np.argsort(np.diagonal(gram), kind="stable")
+    hessian, start = gram[np.ix_(order, order)].astype(float), weights[order].astype(float)
+    free, prior = start != 0, _PRIOR * price / rms(weights) ** 2
+    hessian[np.diag_indices_from(hessian)] += prior + _DAMPING * np.diagonal(hessian).mean()
+    factor = cholesky(hessian, lower=True, overwrite_a=True)
+    start -= prior * cho_solve((factor, True), start)
+    stiffness = np.diagonal(factor) ** 2
+    factor /= np.sqrt(stiffness)
+    step = _step(weights, float(np.median(stiffness)), _FEEDBACK_PRICE * price, widest)
+    start /= step
+    levels, errors = np.zeros_like(start), np.zeros_like(start)
+    for end in range(len(start), 0, -_BLOCK):
+        begin = max(end - _BLOCK, 0)
+        block = start[begin:end] + factor[end:, begin:end].T @ errors[end:]
+        for row in reversed(range(begin, end)):
+            wanted = block[row - begin] + factor[row + 1 : end, row] @ errors[row + 1 : end]
+            levels[row] = np.rint(wanted) * free[row]
+            errors[row] = start[row] - levels[row]
+    return rounded(levels[np.argsort(order)]), step

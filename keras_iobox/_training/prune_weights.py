@@ -1,0 +1,125 @@
+"""The stage that prunes single weights."""
+
+from collections.abc import Iterator, Mapping
+
+import keras
+import numpy as np
+
+from keras_iobox._arguments import check_between, check_choice, check_integer
+from keras_iobox._graph.layers import Kernel, LayerChoice
+from keras_iobox._methods import magnitude, structure
+from keras_iobox._training.results import SparsityResult
+from keras_iobox._training.stage import GradualStage
+from keras_iobox._training.state import FitState
+
+# Layers whose kernels have their inputs along the second to last axis.
+_PATTERNED = (
+    keras.layers.Dense,
+    keras.layers.Conv1D,
+    keras.layers.Conv2D,
+    keras.layers.Conv3D,
+    keras.layers.RNN,
+)
+
+
+class PruneWeights(GradualStage[SparsityResult]):
+    """Sets ever more of the smallest weights to zero, and keeps them there from `end_epoch` on.
+
+    Until then a pruned weight can grow back. Weights that were zero before the fit stay zero,
+    and count toward the target.
+
+    Args:
+        sparsity: The share of weights to prune, under one threshold for all kernels; each kernel
+            keeps at least a tenth of the model's density. A dict gives a share for each named
+            layer instead. A pair `(m, n)` prunes m of every n consecutive inputs to a unit.
+        layers: Layers, names or a predicate. By default, every trainable kernel.
+        start_from_epoch: When pruning starts. By default the stages spread over the fit.
+        end_epoch: When it reaches `sparsity`.
+        per_layer: Prune the same share of each kernel, as TFMOT does.
+        verbose: Print a line when the zeros are fixed. `"auto"` follows `fit`.
+
+    Example:
+
+    ```python
+    model.fit(x, y, epochs=20, callbacks=[iobox.PruneWeights(0.9), iobox.ClusterAfter(8)])
+    ```
+    """
+
+    order = 2
+
+    def __init__(
+        self,
+        sparsity: float | Mapping[str, float] | tuple[int, int],
+        *,
+        layers: LayerChoice = None,
+        start_from_epoch: int | None = None,
+        end_epoch: float | None = None,
+        per_layer: bool = False,
+        verbose: int | str = "auto",
+    ) -> None:
+        super().__init__(layers, start_from_epoch, end_epoch, verbose)
+        check_choice("per_layer", per_layer, (False, True))
+        if isinstance(sparsity, Mapping):
+            if layers is not None or not sparsity or not all(isinstance(k, str) for k in sparsity):
+                raise ValueError(
+                    "A dict for `sparsity` maps layer names to shares, and so takes the place of "
+                    f"`layers`. Received: sparsity={sparsity!r}, layers={layers!r}"
+                )
+            for name, share in sparsity.items():
+                check_between(f"sparsity[{name!r}]", share, 0, 1)
+        elif isinstance(sparsity, tuple) and len(sparsity) == 2:
+            check_integer("m", sparsity[0], 1)
+            check_integer("n", sparsity[1], sparsity[0] + 1)
+        else:
+            check_between("sparsity", sparsity, 0, 1)
+        self.sparsity, self.per_layer = sparsity, per_layer
+
+    def prepare(self, fit: FitState) -> None:
+        """Sort the kernels into pools, each of which has one threshold and one share."""
+        self._pools: list[tuple[list[Kernel], float]] = []
+        self._skipped: dict[str, str] = {}
+        if isinstance(self.sparsity, Mapping):
+            targets = [((name,), share) for name, share in self.sparsity.items()]
+        else:
+            targets = [(self.layers, 1 if isinstance(self.sparsity, tuple) else self.sparsity)]  # type: ignore[list-item]
+        for layers, share in targets:
+            kernels, skipped = fit.eligible(layers, unfit=self._unfit_for_pattern)
+            self._skipped |= skipped
+            apart = self.per_layer or isinstance(self.sparsity, tuple)
+            self._pools += [([k], share) for k in kernels] if apart else [(kernels, share)]
+
+    def _unfit_for_pattern(self, kernel: Kernel) -> str | None:
+        if not isinstance(self.sparsity, tuple):
+            return None
+        if not isinstance(kernel.place.owner, _PATTERNED):
+            return "patterns are for Dense, convolution and recurrent layers"
+        inputs, run = kernel.variable.shape[-2], self.sparsity[1]
+        return f"its {inputs} inputs are not a multiple of {run}" if inputs % run else None
+
+    def _masks(self, fit: FitState, done: float) -> Iterator[tuple[Kernel, np.ndarray, np.ndarray]]:
+        """Each kernel that has left its initial value, its weights, and the ones to prune."""
+        for kernels, share in self._pools:
+            read = ((kernel, fit.hold(kernel).read()) for kernel in kernels)
+            pool = {k: w for k, w in read if np.isfinite(w).all() and not structure.is_initial(w)}
+            weights, share = list(pool.values()), share * magnitude.ramp(done)
+            if isinstance(self.sparsity, tuple):
+                masks = [magnitude.in_pattern(w, *self.sparsity, share) for w in weights]
+            else:
+                masks = magnitude.smallest(weights, share) if weights else []
+            yield from zip(pool, weights, masks, strict=True)
+
+    def lead_up(self, fit: FitState, done: float, share: float) -> None:
+        for kernel, weights, mask in self._masks(fit, done):
+            fit.hold(kernel).write(weights * ~mask)
+
+    def apply(self, fit: FitState) -> SparsityResult:
+        shares, zeros, total = {}, 0, 0
+        for kernel, weights, mask in self._masks(fit, 1):
+            if (mask := mask | (weights == 0)).any():
+                fit.hold(kernel).prune(mask)
+                fit.hold(kernel).write(weights)
+            shares[kernel.name] = float(mask.mean())
+            zeros, total = zeros + int(mask.sum()), total + mask.size
+        blank = (k.name for kernels, _ in self._pools for k in kernels if k.name not in shares)
+        skipped = self._skipped | dict.fromkeys(blank, "it still has its initial, constant value")
+        return SparsityResult(kernels=shares, sparsity=zeros / max(total, 1), skipped=skipped)
