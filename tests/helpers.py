@@ -82,6 +82,7 @@ def python(*arguments, cwd=None, **environment):
         capture_output=True,
         text=True,
         cwd=cwd,
+        timeout=400,
         env={**os.environ, **environment},
     )
     assert done.returncode == 0, done.stderr[-3000:]

@@ -8,7 +8,6 @@ import keras
 import numpy as np
 
 from keras_iobox._data import Batch, to_numpy, to_tensors
-from keras_iobox._graph.graph import Value
 from keras_iobox._graph.probes import inference, together
 from keras_iobox._graph.readers import Reader
 from keras_iobox._graph.units import Group, Units
@@ -87,35 +86,44 @@ class MaskedAccuracy:
         is_last = value in self._graph.outputs and keeps_order and layer.units > 1
         on = self._channels(reader, masks)
         size = max(_CHUNK_NUMBERS // (inputs.shape[1] * layer.units), 1 if is_last else 4)
-        # A population soon agrees on most units, so only each mask's differences are multiplied.
-        usual = np.round(on.mean(axis=0))
-        base = inputs.T @ (kernel * usual[:, None]) + bias
-        found = []
-        for chunk in np.split(on, range(size, len(on), size)):
-            if is_last:
-                scores = (kernel.T[:, None] * chunk).reshape(-1, len(kernel)) @ inputs
-                scores = scores.reshape(layer.units, len(chunk), -1)
-                scores += bias[:, None, None]
-            else:
-                scores = np.empty((len(chunk), *base.shape), base.dtype)
-                for own, change in zip(scores, chunk - usual, strict=True):
-                    rows = np.flatnonzero(change)
-                    np.matmul(inputs[rows].T, kernel[rows] * change[rows, None], out=own)
-                scores += base
-                scores = self._rest(layer, value, scores.reshape(-1, layer.units))
-                scores = scores.reshape(len(chunk), len(base), -1).transpose(2, 0, 1)
-            found.append(self._accuracy(scores))
-        return np.concatenate(found)
+        chunks = np.split(on, range(size, len(on), size))
+        if is_last:
+            scores = (self._last_layer(kernel, bias, chunk) for chunk in chunks)
+        else:
+            # A population soon agrees on most units, so only the differences are multiplied.
+            usual = np.round(on.mean(axis=0))
+            base = inputs.T @ (kernel * usual[:, None]) + bias
+            scores = (self._hidden_layer(reader, kernel, base, chunk - usual) for chunk in chunks)
+        return np.concatenate([self._accuracy(chunk) for chunk in scores])
+
+    def _last_layer(self, kernel: np.ndarray, bias: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        scores = (kernel.T[:, None] * masks).reshape(-1, len(kernel)) @ self._dense_inputs
+        scores = scores.reshape(len(bias), len(masks), -1)
+        scores += bias[:, None, None]
+        return scores
+
+    def _hidden_layer(
+        self, reader: Reader, kernel: np.ndarray, base: np.ndarray, changes: np.ndarray
+    ) -> np.ndarray:
+        sums = np.empty((len(changes), *base.shape), base.dtype)
+        for own, change in zip(sums, changes, strict=True):
+            rows = np.flatnonzero(change)
+            np.matmul(self._dense_inputs[rows].T, kernel[rows] * change[rows, None], out=own)
+        sums += base
+        scores = self._rest(reader, sums.reshape(-1, base.shape[1]))
+        return scores.reshape(len(changes), len(base), -1).transpose(2, 0, 1)
 
     @functools.cached_property
     def _dense_inputs(self) -> np.ndarray:
         """The reader's inputs, one row for each unit."""
         return np.concatenate([to_numpy(*tensors.values()) for tensors in self._cached]).T.copy()
 
-    def _rest(self, layer: keras.Layer, value: Value, preactivations: np.ndarray) -> np.ndarray:
+    def _rest(self, reader: Reader, preactivations: np.ndarray) -> np.ndarray:
         with inference(self._weights):
-            tensor = layer.activation(keras.ops.convert_to_tensor(preactivations))
-            return to_numpy(self._graph.finish({value: tensor}, self._start + 1)[0])
+            tensor = reader.layer.activation(keras.ops.convert_to_tensor(preactivations))
+            return to_numpy(
+                self._graph.finish({reader.steps[0].outputs[0]: tensor}, self._start + 1)[0]
+            )
 
     def _accuracy(self, scores: np.ndarray) -> np.ndarray:
         """`scores` has shape (classes, masks, rows)."""

@@ -13,6 +13,7 @@ from keras_iobox._training.hold import constrained
 from keras_iobox._training.results import LayerUnits, PruningResult
 from keras_iobox._training.stage import Stage
 from keras_iobox._training.state import FitState
+from keras_iobox._training.workers import from_chief
 
 _METHODS: dict[str, Badness | Genetic | None] = {
     "least_squares": None,
@@ -87,11 +88,13 @@ class PruneHiddenUnits(Stage[PruningResult]):
         pruner, units = self._pruner, self._pruner.units
         del self._pruner  # It holds the sample of data.
         choice = pruner.choose(self.verbosity)
+        choice.removed = from_chief(choice.removed)
         changes = pruner.changes(choice.removed)
         for reader, mask in masks(units, choice.removed).items():
             if hold := fit.holds.get(id(reader.kernel)):
                 hold.prune(mask)
         for key, (variable, values) in changes.items():
+            values = from_chief(values)
             if variable.constraint is not None and variable.trainable:
                 values = constrained(variable, values)
             (fit.holds[key].write if key in fit.holds else variable.assign)(values)
