@@ -20,7 +20,7 @@ from keras_iobox._methods.clustering import Ties
 from keras_iobox._pruning.calibration import Calibration, random_projection
 from keras_iobox._training.hold import can_be_tied, write_ties
 
-_DRAWS, _ROWS_A_DRAW = 8, 128
+_DRAWS, _ROWS_A_DRAW = 4, 256
 _WIDEST_GRAM = 8192
 # The coarsest steps, in units of the weights' rms, however flat the outputs seemed.
 _WIDEST_KERNEL_STEP, _WIDEST_VECTOR_STEP = 8, 2
@@ -81,11 +81,11 @@ def _curvatures(
     """The diagonal of the outputs' Gauss-Newton matrix, from random projections."""
     batches = rebatch(calibration.batches, _ROWS_A_DRAW)[:_DRAWS]
     batches *= math.ceil(_DRAWS / len(batches))
-    reference, rng = calibration.outputs(batches[:_DRAWS], model=model), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     sums = [np.zeros(variable.shape, np.float32) for variable in variables]
     for batch in batches if variables else ():
         run = functools.partial(model, to_tensors(batch.x))
-        objective = functools.partial(random_projection, run, reference, rng)
+        objective = functools.partial(random_projection, run, calibration.reference, rng)
         for total, gradient in zip(sums, weight_gradients(variables, objective), strict=True):
             total += np.nan_to_num(gradient) ** 2
     return [total / sum(batch.size for batch in batches) for total in sums]

@@ -1,14 +1,13 @@
 """Ever narrower copies of a model."""
 
 import bisect
-import warnings
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_iobox._data import to_numpy
-from keras_iobox._graph.surgery import remove_dead_units
+from keras_iobox._graph.surgery import is_plain_graph, remove_dead_units, whole_copy
 from keras_iobox._pruning.eligible import NothingToPrune
 from keras_iobox._pruning.pruner import Pruner, Recipe
 from keras_iobox._pruning.refit import Changes
@@ -17,13 +16,12 @@ from keras_iobox._training.hold import constrained
 
 # Each rung keeps this share of the removable parameters of the one before.
 _RATIO, _RUNGS = 0.75, 18
+_METHODS = ("fit", "train_step", "evaluate", "test_step", "predict", "predict_step", "compute_loss")
 
 
 def copy(model: keras.Model) -> keras.Model:
-    """A compiled copy with no dead units. That of a subclassed model keeps every unit."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The inside of the subclassed model")
-        return remove_dead_units(model)
+    """A compiled copy, with no dead units unless the model's class adds to its graph."""
+    return remove_dead_units(model) if is_plain_graph(model, _METHODS) else whole_copy(model)
 
 
 class Widths:
@@ -34,6 +32,8 @@ class Widths:
         self._refits: dict[int, tuple[Changes, float]] = {0: ({}, 0.0)}
         self._removed: list[np.ndarray] = []
         self._parameters = [float(model.count_params())]
+        if not is_plain_graph(model, _METHODS):
+            return
         recipe = Recipe(None, Budget(of="parameters"), None, True, 0)
         try:
             self._pruner = Pruner(model, data, recipe)

@@ -1,6 +1,8 @@
 """Building a narrower copy of a model."""
 
 import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -33,25 +35,65 @@ def remove_dead_units(model: keras.Model) -> keras.Model:
     ```
     """
     check_built(model)
+    if not is_plain_graph(model, ("predict", "predict_step")):
+        warnings.warn(
+            f"The inside of the subclassed model {model.name!r} cannot be followed, so its copy "
+            "keeps every unit. Build it with the Sequential or Functional API instead, or take "
+            "its graph with `keras.Model(model.input, model.output)` if it has one.",
+            stacklevel=2,
+        )
+        return whole_copy(model)
     units = Units(model)
     surgeon = _Surgeon(units, *find_dead(units))
-    nested = [place.layer for place in walk(model) if isinstance(place.layer, keras.Model)]
-    # Left to itself, `clone_model` would compile from a config and allocate optimizer state.
-    uncompiled = together(replaced(part, "compiled", False) for part in (model, *nested))
-    with keras.saving.custom_object_scope(custom_objects(model)), uncompiled:
-        if as_function(model) is None:
-            warnings.warn(
-                f"The inside of the subclassed model {model.name!r} cannot be followed, so its "
-                "copy keeps every unit. Build it with the Sequential or Functional API instead.",
-                stacklevel=2,
-            )
-            small = keras.models.clone_model(model)
-        else:
-            small = surgeon.rebuild(model, model.inputs)
-    surgeon.copy_weights(model, small)
+    with _copying(model):
+        small = surgeon.rebuild(model, model.inputs)
+    if not model.trainable:
+        small.trainable = False
+    surgeon.copy_weights()
     if model.compiled:
         compile_like(small, model)
     return small
+
+
+def is_plain_graph(model: keras.Model, methods: Iterable[str]) -> bool:
+    """Whether a model rebuilt from the graph alone would have the same `methods`."""
+    stock = (getattr(type(model), name) is getattr(keras.Model, name) for name in methods)
+    return as_function(model) is not None and all(stock)
+
+
+def whole_copy(model: keras.Model) -> keras.Model:
+    """A copy of the same class and widths, compiled alike."""
+    with _copying(model):
+        config = keras.saving.serialize_keras_object(model)
+        twin = keras.saving.deserialize_keras_object(config, safe_mode=False)
+    _copy_state(model, twin, to_numpy)
+    if model.compiled:
+        compile_like(twin, model)
+    return twin
+
+
+@contextmanager
+def _copying(model: keras.Model) -> Iterator[None]:
+    nested = [place.layer for place in walk(model) if isinstance(place.layer, keras.Model)]
+    # Left to itself, Keras would compile from a config and allocate optimizer state.
+    uncompiled = together(replaced(part, "compiled", False) for part in (model, *nested))
+    with keras.saving.custom_object_scope(custom_objects(model)), uncompiled:
+        yield
+
+
+def _copy_state(
+    layer: keras.Layer, twin: keras.Layer, read: Callable[[keras.Variable], np.ndarray]
+) -> None:
+    inner = zip(walk(layer), walk(twin), strict=True)
+    for old, new in [(layer, twin), *((old.layer, new.layer) for old, new in inner)]:
+        if new.trainable != old.trainable:
+            new.trainable = old.trainable
+        for source, target in zip(own_weights(old), own_weights(new), strict=True):
+            target.assign(read(source))
+            target.trainable = source.trainable
+            target.constraint, target.regularizer = source.constraint, source.regularizer
+        if hasattr(new, "finalize_state"):  # Normalization caches its statistics.
+            new.finalize_state()
 
 
 def check_built(model: Any, argument: str = "model") -> None:
@@ -67,7 +109,7 @@ def check_built(model: Any, argument: str = "model") -> None:
 class _Surgeon:
     def __init__(self, units: Units, alive: np.ndarray, shifts: dict[int, np.ndarray]) -> None:
         self._units, self._alive, self._shifts = units, alive, shifts
-        self._twins: dict[int, Any] = {}
+        self._twins: dict[int, tuple[Any, Any]] = {}
 
     def _kept(self, slots: np.ndarray) -> np.ndarray:
         return self._alive[self._units.of[slots]]
@@ -93,13 +135,13 @@ class _Surgeon:
         tensor = inputs[0]
         for layer in model.layers:
             tensor = self._call_twin(layer, tensor)
-        twins = [self._twins[id(layer)] for layer in model.layers]
+        twins = [self._twins[id(layer)][1] for layer in model.layers]
         return keras.Sequential([inputs[0], *twins], name=model.name)
 
     def _call_twin(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
         if id(operation) not in self._twins:
-            self._twins[id(operation)] = self._twin(operation, args, kwargs)
-        return self._twins[id(operation)](*args, **kwargs)
+            self._twins[id(operation)] = operation, self._twin(operation, args, kwargs)
+        return self._twins[id(operation)][1](*args, **kwargs)
 
     def _twin(self, operation: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if (function := as_function(operation)) is not None:
@@ -121,19 +163,13 @@ class _Surgeon:
             twin.activity_regularizer = operation.activity_regularizer
         return twin
 
-    def copy_weights(self, model: keras.Model, small: keras.Model) -> None:
-        places = zip(walk(model), walk(small), strict=True)
-        for old, new in [(model, small), *((old.layer, new.layer) for old, new in places)]:
-            if old is new:
-                continue
-            if new.trainable != old.trainable:
-                new.trainable = old.trainable
-            for source, target in zip(own_weights(old), own_weights(new), strict=True):
-                target.assign(self._narrowed(source))
-                target.trainable = source.trainable
-                target.constraint, target.regularizer = source.constraint, source.regularizer
-            if hasattr(new, "finalize_state"):  # Normalization caches its statistics.
-                new.finalize_state()
+    def copy_weights(self) -> None:
+        # Outer models come first, because setting `trainable` reaches the layers inside.
+        for old, new in reversed(self._twins.values()):
+            if as_function(old) is not None and not old.trainable:
+                new.trainable = False
+            elif as_function(old) is None and old is not new and isinstance(old, keras.Layer):
+                _copy_state(old, new, self._narrowed)
 
     def _narrowed(self, variable: keras.Variable) -> np.ndarray:
         values = to_numpy(variable)

@@ -8,8 +8,9 @@ import numpy as np
 _TFMOT_NAMES = {"linear": "LINEAR", "density": "DENSITY_BASED", "kmeans++": "KMEANS_PLUS_PLUS"}
 INITS = ("optimal", *_TFMOT_NAMES)
 
-# Exact k-means fills a table of values x clusters; this bounds its memory.
-_LARGEST_TABLE = 2**24
+# Exact k-means fills a table of values x clusters; this bounds its time and memory.
+_LARGEST_TABLE = 2**22
+_MOST_EXACT_CLUSTERS = 255  # The limit of ckmeans.
 
 
 def initial_centroids(values: np.ndarray, count: int, init: str) -> np.ndarray:
@@ -26,14 +27,18 @@ def initial_centroids(values: np.ndarray, count: int, init: str) -> np.ndarray:
 
 
 def _optimal(ordered: np.ndarray, count: int) -> np.ndarray:
-    """Exact k-means. Past the largest table: exact on even quantiles, then Lloyd on all."""
+    """Exact k-means. Past either limit: exact on a smaller problem, then Lloyd on the whole."""
     import ckmeans
 
-    stride = -(-len(ordered) * count // _LARGEST_TABLE)
+    exact = min(count, _MOST_EXACT_CLUSTERS)
+    stride = -(-len(ordered) * exact // _LARGEST_TABLE)
     points = ordered[stride // 2 :: stride]
-    clusters = ckmeans.ckmeans(points, min(count, len(np.unique(points))))
+    clusters = ckmeans.ckmeans(points, min(exact, len(np.unique(points))))
     centroids = np.array([cluster.mean() for cluster in clusters])
-    if stride > 1:
+    if count > exact:
+        places = np.arange(len(centroids))
+        centroids = np.interp(np.linspace(0, places[-1], count), places, centroids)
+    if stride > 1 or count > exact:
         sums = np.concatenate([[0.0], np.cumsum(ordered)])
         for _ in range(100):
             cuts = np.searchsorted(ordered, (centroids[1:] + centroids[:-1]) / 2)

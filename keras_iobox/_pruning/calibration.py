@@ -1,5 +1,6 @@
 """A checked sample of the user's data, sized so that the model's activations fit in memory."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from keras_iobox._graph.probes import inference, largest_activation
 
 _MOST_ROWS = 4096
 _FEWEST_ROWS = 16
+_REFERENCE_BATCHES = 8
 # Numbers in the model's largest activation, over the whole sample and over one batch.
 _SAMPLE_NUMBERS = 10**8
 _BATCH_NUMBERS = 2**23
@@ -55,6 +57,11 @@ class Calibration:
         held = [(place % 4 == 0) & withhold for place in places]
         self.batches = rebatch((p.take(~rows) for p, rows in zip(parts, held, strict=False)), size)
         self.withheld = rebatch((p.take(rows) for p, rows in zip(parts, held, strict=False)), size)
+
+    @functools.cached_property
+    def reference(self) -> list[np.ndarray]:
+        """Some outputs of the model, as it is at the first use, which give their usual range."""
+        return self.outputs(self.batches[:_REFERENCE_BATCHES])
 
     def outputs(
         self, batches: list[Batch], weights: Sequence[Any] = (), model: keras.Model | None = None

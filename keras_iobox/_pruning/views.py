@@ -66,7 +66,7 @@ def measure_views(
                     moments[group, reader].add(rows, rng)
 
     taps = [reader.tap for reader in by_reader]
-    reference = calibration.outputs(calibration.batches[:_GRADIENT_BATCHES])
+    reference = calibration.reference
     examples = 0
     for index, batch in enumerate(calibration.batches):
         run = functools.partial(units.graph.finish, units.graph.feed(to_tensors(batch.x)))

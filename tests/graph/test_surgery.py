@@ -174,3 +174,30 @@ def test_a_subclassed_model_keeps_its_width_alone_or_nested():
     assert small.layers[0].count_params() == block.count_params()
     with pytest.warns(UserWarning, match="subclassed"):
         assert predict(iobox.remove_dead_units(block), x) == pytest.approx(predict(block, x))
+
+
+class Task(keras.Model):
+    """A Functional subclass in the manner of KerasHub, which holds a layer outside its graph."""
+
+    def __init__(self, **options):
+        inputs, hidden = keras.Input((3,)), layers.Dense(4)
+        super().__init__(inputs, layers.Dense(2)(hidden(inputs)), **options)
+        self.unused = layers.Dropout(0.5)
+
+    def get_config(self):
+        return {"name": self.name}
+
+
+class Preprocessing(Task):
+    def predict(self, x, **options):
+        return super().predict(x / 255, **options)
+
+
+@pytest.mark.filterwarnings("ignore:The inside of the subclassed model")
+@pytest.mark.parametrize(("kind", "parameters"), [(Task, 20), (Preprocessing, 26)])
+def test_a_functional_subclass_keeps_its_predictions(kind, parameters):
+    model, x = kind(), np.ones((2, 3), "float32")
+    model.layers[2].kernel.assign(np.eye(4, 2) + np.eye(4, 2, -1))
+    small = iobox.remove_dead_units(model)
+    assert small.count_params() == parameters
+    assert small.predict(x, verbose=0) == pytest.approx(model.predict(x, verbose=0), abs=1e-6)

@@ -70,3 +70,12 @@ def test_an_initializers_zeros_are_not_pruning():
     assert structure.pruned(np.zeros((4, 4))) is None
     assert structure.pruned(np.eye(4, 6)) is None
     assert structure.pruned(np.array([[0, 1.0], [2, 3]])).tolist() == [[True, False], [False] * 2]
+
+
+@pytest.mark.parametrize("count", [255, 256, 1000])
+def test_any_number_of_clusters_is_near_the_best_possible(count):
+    values = np.random.default_rng(0).normal(size=40_000).astype("float32")
+    ties = Ties.cluster(values, None, count, "optimal", False, False)
+    assert 0.95 * count < len(np.unique(ties.weights())) <= count
+    # Panter and Dite's limit for a Gaussian.
+    assert np.mean((ties.weights() - values) ** 2) < 2.72 / count**2
