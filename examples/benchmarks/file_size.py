@@ -87,9 +87,10 @@ def runs(name, seed):
         return
     for size in workload.max_bytes:
         yield "compress", kept(f"{key}-{size}", ours, name, seed, dense, {"max_bytes": size})
-    for drop in (0.003, 0.01, 0.02):
+    for drop in (0.003, 0.01) if name == "mlp" else (0.01,):
         budget = {"max_drop": drop, "epochs": 0}
-        yield "compress, epochs=0", kept(f"{key}-{drop}", ours, name, seed, dense, budget)
+        rounded = kept(f"{key}-{drop}", ours, name, seed, dense, budget, backend="torch")
+        yield "compress, epochs=0", rounded
 
 
 def frontier(points):

@@ -1,7 +1,7 @@
 """Choosing the weights to prune by their magnitudes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -15,17 +15,20 @@ def ramp(progress: float) -> float:
     return 1 - (1 - progress) ** 3
 
 
-def smallest(kernels: Sequence[np.ndarray], share: float) -> list[np.ndarray]:
-    """Masks of the `share` of all weights that lie under one threshold."""
-    sizes = np.concatenate([kernel.ravel() for kernel in kernels])
-    np.abs(sizes, out=sizes)
-    borders = np.cumsum([kernel.size for kernel in kernels])[:-1]
+def smallest(kernels: Iterable[np.ndarray], total: int, share: float) -> list[np.ndarray]:
+    """Masks of the `share` of all `total` weights that lie under one threshold."""
+    sizes, shapes, ends = np.empty(total, np.float32), [], [0]
+    for kernel in kernels:
+        sizes[ends[-1] : ends[-1] + kernel.size] = np.abs(kernel).ravel()
+        shapes.append(kernel.shape)
+        ends.append(ends[-1] + kernel.size)
+    borders = ends[1:-1]
     for own in np.split(sizes, borders):
         spared = math.ceil(_LEAST_DENSITY * (1 - share) * len(own))
         own[_lowest(-own, spared)] = np.inf
     pruned = _lowest(sizes, round(share * len(sizes))) & np.isfinite(sizes)
-    parts = zip(np.split(pruned, borders), kernels, strict=True)
-    return [part.reshape(kernel.shape) for part, kernel in parts]
+    parts = zip(np.split(pruned, borders), shapes, strict=True)
+    return [part.reshape(shape) for part, shape in parts]
 
 
 def in_pattern(kernel: np.ndarray, zeros: int, run: int, share: float) -> np.ndarray:

@@ -50,7 +50,7 @@ def round_with_feedback(
     from scipy.linalg import cho_solve, cholesky
 
     order = np.argsort(np.diagonal(gram), kind="stable")
-    hessian, start = gram[np.ix_(order, order)].astype(float), weights[order].astype(float)
+    hessian, start = gram[np.ix_(order, order)].astype("f4"), weights[order].astype("f4")
     free, prior = start != 0, _PRIOR * price / rms(weights) ** 2
     hessian[np.diag_indices_from(hessian)] += prior + _DAMPING * np.diagonal(hessian).mean()
     factor = cholesky(hessian, lower=True, overwrite_a=True)

@@ -1,5 +1,6 @@
 """The stage that prunes single weights."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 import keras
@@ -78,10 +79,11 @@ class PruneWeights(GradualStage[SparsityResult]):
         """Sort the kernels into pools, each of which has one threshold and one share."""
         self._pools: list[tuple[list[Kernel], float]] = []
         self._skipped: dict[str, str] = {}
+        targets: list[tuple[LayerChoice, float]]
         if isinstance(self.sparsity, Mapping):
             targets = [((name,), share) for name, share in self.sparsity.items()]
         else:
-            targets = [(self.layers, 1 if isinstance(self.sparsity, tuple) else self.sparsity)]  # type: ignore[list-item]
+            targets = [(self.layers, 1 if isinstance(self.sparsity, tuple) else self.sparsity)]
         for layers, share in targets:
             kernels, skipped = fit.eligible(layers, unfit=self._unfit_for_pattern)
             self._skipped |= skipped
@@ -96,30 +98,35 @@ class PruneWeights(GradualStage[SparsityResult]):
         inputs, run = kernel.variable.shape[-2], self.sparsity[1]
         return f"its {inputs} inputs are not a multiple of {run}" if inputs % run else None
 
-    def _masks(self, fit: FitState, done: float) -> Iterator[tuple[Kernel, np.ndarray, np.ndarray]]:
-        """Each kernel that has left its initial value, its weights, and the ones to prune."""
-        for kernels, share in self._pools:
-            read = ((kernel, fit.hold(kernel).read()) for kernel in kernels)
-            pool = {k: w for k, w in read if np.isfinite(w).all() and not structure.is_initial(w)}
-            weights, share = list(pool.values()), share * magnitude.ramp(done)
+    def _masks(self, fit: FitState, done: float) -> Iterator[tuple[Kernel, np.ndarray]]:
+        """Each kernel that has left its initial value, with the weights to prune."""
+        for kernels, target in self._pools:
+            pool = [kernel for kernel in kernels if _is_trained(fit.hold(kernel).read())]
+            weights, share = (fit.hold(k).read() for k in pool), target * magnitude.ramp(done)
             if isinstance(self.sparsity, tuple):
                 masks = [magnitude.in_pattern(w, *self.sparsity, share) for w in weights]
             else:
-                masks = magnitude.smallest(weights, share) if weights else []
-            yield from zip(pool, weights, masks, strict=True)
+                total = sum(math.prod(kernel.variable.shape) for kernel in pool)
+                masks = magnitude.smallest(weights, total, share) if pool else []
+            yield from zip(pool, masks, strict=True)
 
     def lead_up(self, fit: FitState, done: float, share: float) -> None:
-        for kernel, weights, mask in self._masks(fit, done):
-            fit.hold(kernel).write(weights * ~mask)
+        for kernel, mask in self._masks(fit, done):
+            (hold := fit.hold(kernel)).write(hold.read() * ~mask)
 
     def apply(self, fit: FitState) -> SparsityResult:
         shares, zeros, total = {}, 0, 0
-        for kernel, weights, mask in self._masks(fit, 1):
+        for kernel, mask in self._masks(fit, 1):
+            weights = (hold := fit.hold(kernel)).read()
             if (mask := mask | (weights == 0)).any():
-                fit.hold(kernel).prune(mask)
-                fit.hold(kernel).write(weights)
+                hold.prune(mask)
+                hold.write(weights)
             shares[kernel.name] = float(mask.mean())
             zeros, total = zeros + int(mask.sum()), total + mask.size
         blank = (k.name for kernels, _ in self._pools for k in kernels if k.name not in shares)
         skipped = self._skipped | dict.fromkeys(blank, "it still has its initial, constant value")
         return SparsityResult(kernels=shares, sparsity=zeros / max(total, 1), skipped=skipped)
+
+
+def _is_trained(weights: np.ndarray) -> bool:
+    return bool(np.isfinite(weights).all()) and not structure.is_initial(weights)

@@ -7,7 +7,7 @@ from keras_iobox._data import to_numpy
 from keras_iobox._graph.layers import LayerChoice, non_finite
 from keras_iobox._keras_internals import squared_gradients
 from keras_iobox._methods.clustering import Ties
-from keras_iobox._methods.rate import RateControl, grid_steps
+from keras_iobox._methods.rate import RateControl, grid_steps, rounded
 from keras_iobox._training.results import RateResult
 from keras_iobox._training.stage import GradualStage
 from keras_iobox._training.state import FitState
@@ -66,20 +66,26 @@ class RateAware(GradualStage[RateResult]):
 
     def _take_over(self, fit: FitState, bits: float, steps: list[float] | None) -> RateControl:
         self._holds = [fit.hold(kernel) for kernel in self._kernels]
-        self._written = [hold.read() for hold in self._holds]
         for hold in self._holds:
             hold.steer()
-        steps = steps or grid_steps(self._written, self._squares(fit), bits)
-        self._control = RateControl(self._written, steps)
-        self._first_bits = max(self._control.bits(), self._budget)
+        self._control = None  # Its memory is needed again.
+        weights = [hold.read() for hold in self._holds]
+        steps = steps or grid_steps(weights, self._squares(fit), bits)
+        self._control = RateControl(weights, steps)
+        self._first_bits = max(self._control.bits, self._budget)
         return self._control
 
     def _absorb(self, fit: FitState, control: RateControl, target: float) -> bool:
         """Take in the free steps, unless they ended in weights that are not finite."""
-        changes = [hold.read() - old for hold, old in zip(self._holds, self._written, strict=True)]
-        if finite := all(np.isfinite(change).all() for change in changes):
-            control.follow(changes, self._squares(fit), target)
-        return finite
+        for hold, latent, step in zip(self._holds, control.latent, control.steps, strict=True):
+            if not np.isfinite(trained := hold.read()).all():
+                return False
+            if hold.ties is None:
+                latent[...] = trained / step
+            else:
+                latent += (trained - hold.ties.weights()) / step
+        control.follow(self._squares(fit), target)
+        return True
 
     def lead_up(self, fit: FitState, done: float, share: float) -> None:
         if self._control is None and non_finite(fit.model):
@@ -91,12 +97,11 @@ class RateAware(GradualStage[RateResult]):
         if self._absorb(fit, control, target):
             for hold, latent, step in zip(self._holds, control.latent, control.steps, strict=True):
                 hold.write(latent * step)
-            self._written = [hold.read() for hold in self._holds]
 
     def apply(self, fit: FitState) -> RateResult:
         if (control := self._control) is None:
             # With no lead-up, coarser grids do less harm than the penalty would.
-            excess = self._take_over(fit, self._budget, None).bits() - self._budget
+            excess = self._take_over(fit, self._budget, None).bits - self._budget
             control = self._take_over(fit, self._budget - 1.2 * max(excess, 0), None)
         else:
             self._absorb(fit, control, self._budget)
@@ -104,7 +109,7 @@ class RateAware(GradualStage[RateResult]):
         self._write_levels(control)
         return RateResult(
             kernels={k.name: step for k, step in zip(self._kernels, control.steps, strict=True)},
-            bits_per_weight=control.bits() / self._count,
+            bits_per_weight=control.bits / self._count,
             skipped=self._skipped,
         )
 
@@ -118,9 +123,9 @@ class RateAware(GradualStage[RateResult]):
         self._write_levels(self._control)
 
     def _write_levels(self, control: RateControl) -> None:
-        for hold, levels, step in zip(self._holds, control.levels, control.steps, strict=True):
+        for hold, latent, step in zip(self._holds, control.latent, control.steps, strict=True):
+            levels = rounded(latent)
             hold.tie(Ties.on_grid(levels if hold.zeros is None else levels * ~hold.zeros, step))
-        self._written = [hold.read() for hold in self._holds]
 
     def resume(self, fit: FitState, result: RateResult) -> None:
         self._write_levels(self._take_over(fit, self._budget, list(result.kernels.values())))

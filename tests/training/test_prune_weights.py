@@ -16,12 +16,12 @@ def zeros(model, names=NAMES):
 @once
 def test_one_threshold_by_hand():
     big, small = np.float32([[5, -1], [-4, 3]]), np.float32([[0.1, -0.2, 0.3, 2]])
-    masks = magnitude.smallest([big, small], 0.5)
+    masks = magnitude.smallest([big, small], 8, 0.5)
     assert [mask.tolist() for mask in masks] == [[[0, 1], [0, 0]], [[1, 1, 1, 0]]]
-    # The small kernel keeps its largest weight, and the other pays for it.
-    masks = magnitude.smallest([big, small / 100], 0.5)
+    # A kernel that lies wholly under the threshold still keeps its largest weight.
+    masks = magnitude.smallest([big, small / 100], 8, 0.5)
     assert [mask.tolist() for mask in masks] == [[[0, 1], [0, 0]], [[1, 1, 1, 0]]]
-    assert magnitude.smallest([np.ones((10, 10))], 0.3)[0].sum() == 30
+    assert magnitude.smallest([np.ones((10, 10))], 100, 0.3)[0].sum() == 30
     assert [magnitude.ramp(done) for done in (0, 0.5, 1)] == [0, 0.875, 1]
 
 
