@@ -69,3 +69,28 @@ def test_batches_and_compile_arguments():
     assert internals.compile_arguments(mlp())["loss"] == "sparse_categorical_crossentropy"
     with pytest.raises(RuntimeError, match="only run inside"):
         internals.training_inputs()
+
+
+def test_squared_gradients_are_adams_and_sgd_has_none():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "ones")])
+    for optimizer, expected in (("adam", 0.001 * 8**2), ("sgd", None)):
+        model.compile(optimizer, "mse")
+        model.train_on_batch(np.full((1, 1), 2.0), np.zeros((1, 1)))
+        found = internals.squared_gradients(model, model.weights[0])
+        assert (found if found is None else found.numpy().item()) == pytest.approx(expected, 1e-3)
+
+
+def test_the_direction_of_a_metric():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, "sigmoid")])
+    model.compile("sgd", "mse", metrics=["accuracy", "mae", lambda y, p: y - p])
+    model.evaluate(np.ones((1, 1)), np.ones((1, 1)), verbose=0)
+    found = [internals.higher_is_better(model, name) for name in ("accuracy", "mae", "lambda")]
+    assert found == [True, False, None]
+
+
+def test_a_variable_is_announced_before_it_is_allocated():
+    sizes = []
+    with internals.before_each_variable(sizes.append):
+        keras.Variable(lambda shape, dtype: np.zeros(shape) + sizes[0], (3, 5), "float16")
+    keras.Variable("zeros", (2,))
+    assert sizes == [30]

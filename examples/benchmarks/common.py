@@ -1,7 +1,10 @@
 """What the benchmarks share. Run each one from the repository root, with nothing else running."""
 
+import ctypes
+import gc
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -10,7 +13,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import datasets
 
-__all__ = ["BACKENDS", "datasets", "dispatch", "in_process", "mlp", "timed"]
+__all__ = ["BACKENDS", "datasets", "dispatch", "in_process", "measured", "mlp", "timed"]
 BACKENDS = ("tensorflow", "jax", "torch")
 _MARK = "RESULT "
 
@@ -20,6 +23,20 @@ def timed(function, *args, **kwargs):
     start = time.perf_counter()
     result = function(*args, **kwargs)
     return time.perf_counter() - start, result
+
+
+def measured(function, *args, **kwargs):
+    """Seconds, megabytes by which the process grew at its peak, and the result. Linux only."""
+
+    def megabytes(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Or memory freed earlier would hide the growth.
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = megabytes("VmRSS")
+    seconds, result = timed(function, *args, **kwargs)
+    return seconds, megabytes("VmHWM") - before, result
 
 
 def in_process(function, *args, backend="jax", python=sys.executable):

@@ -129,14 +129,14 @@ def reading_the_inputs(model: keras.Model, kernels: list[Kernel], inputs: Any) -
     rng = np.random.default_rng(0)
 
     def noise(tensor: Any) -> Any:
-        return keras.ops.cast(rng.normal(size=tuple(tensor.shape)), tensor.dtype)
+        return keras.ops.cast(rng.standard_normal(tuple(tensor.shape), np.float32), tensor.dtype)
 
-    def received() -> dict[int, list[np.ndarray]]:
-        seen: dict[int, list[np.ndarray]] = {}
+    def received() -> dict[int, list[int]]:
+        seen: dict[int, list[int]] = {}
 
         def spy(key: int, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             first = keras.tree.flatten([*args, *kwargs.values()])[0]
-            seen.setdefault(key, []).append(to_numpy(first))
+            seen.setdefault(key, []).append(hash(to_numpy(first).tobytes()))
             outputs = call(*args, **kwargs)
             return keras.tree.map_structure(lambda t: t if t is None else noise(t), outputs)
 
@@ -147,9 +147,7 @@ def reading_the_inputs(model: keras.Model, kernels: list[Kernel], inputs: Any) -
 
     once, again = received(), received()
     direct = {
-        key
-        for key in once
-        if any(a.tobytes() == b.tobytes() for a, b in zip(once[key], again[key], strict=False))
+        key for key in once if any(a == b for a, b in zip(once[key], again[key], strict=False))
     }
     return [
         kernel

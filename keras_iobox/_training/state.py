@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_iobox._data import to_numpy, to_tensors
+from keras_iobox._data import map_arrays, to_numpy, to_tensors
 from keras_iobox._graph.layers import Kernel, LayerChoice, chosen, kernels, unsupported
 from keras_iobox._graph.probes import inference
-from keras_iobox._keras_internals import moving_averages, training_inputs
+from keras_iobox._keras_internals import as_function, moving_averages, training_inputs
 from keras_iobox._training.hold import Hold, can_be_tied
 
 
@@ -26,8 +26,12 @@ class FitState:
         self._claims: dict[str, tuple[str, bool]] = {}
 
     def inputs(self) -> Any:
-        """One batch of the training inputs."""
-        return to_tensors(training_inputs())
+        """A few rows of the training inputs, or a batch if the model may need a whole one."""
+        batch = training_inputs()
+        graph = as_function(self.model)
+        if graph is not None and not any(tensor.shape[0] for tensor in graph.inputs):
+            return map_arrays(lambda tensor: tensor[:2], to_tensors(batch))
+        return to_tensors(batch)
 
     def eligible(
         self,
