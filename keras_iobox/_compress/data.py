@@ -43,6 +43,8 @@ def prepare(train: Any, validation: Any, options: dict[str, Any]) -> Data:
         check_integer(name, options[name], 1)
     if validation is None:
         train, validation = _hold_out(train)
+    elif isinstance(validation, list) and unpack(train).y is not None:
+        validation = tuple(validation)  # `fit` takes `[x, y]` here too.
     steps = options.pop("validation_steps", None)
     validation = _repeatable(validation, "validation_data", steps, "validation_steps")
     steps = options.pop("steps_per_epoch", None)
@@ -51,7 +53,10 @@ def prepare(train: Any, validation: Any, options: dict[str, Any]) -> Data:
         options.setdefault("batch_size", int(np.clip(rows // 256 // 32 * 32, 32, 128)))
         batches = math.ceil(rows / options["batch_size"])
     else:
-        options |= {"shuffle": False, "batch_size": None}
+        options |= {
+            "shuffle": isinstance(train, keras.utils.PyDataset | Iterator),
+            "batch_size": None,
+        }
         if not steps or isinstance(train, Iterator):
             train = _repeatable(train, "train_data", steps, "steps_per_epoch")
         batches = batch_count(train) or steps

@@ -28,28 +28,29 @@ _ROUNDING_DISTANCE, _TUNING_DISTANCE = 0.06, 0.4
 _DENSITY = 1.25
 _TUNINGS = 4
 _MOST_BITS = 5
-# The squared output error that rounding the biases and scales of a tuned model may add.
+# The most squared output error that rounding the biases and scales of a tuned model may add.
 _VECTOR_ERROR, _VECTOR_BITS = 1e-3, 5.5
 
 
 def sort_kernels(model: keras.Model) -> tuple[list[Kernel], dict[str, str]]:
     """The kernels that may be compressed, and why the others may not."""
-    usable, skipped = [], {}
-    for kernel in kernels(model):
+    usable, skipped, found = [], {}, kernels(model)
+    bound = {id(kernel.place.owner) for kernel in found if not can_be_tied(kernel.variable)}
+    for kernel in found:
         if reason := ineligible(kernel):
             skipped[kernel.name] = reason
-        elif not can_be_tied(kernel.variable):
-            skipped[kernel.name] = "its constraint leaves no room for shared values"
+        elif id(kernel.place.owner) in bound:
+            skipped[kernel.name] = "its layer's constraint leaves no room for shared values"
         else:
             usable.append(kernel)
     return usable, skipped
 
 
-def _last_true(holds: Callable[[float], bool], start: float, halvings: int) -> float:
+def _last_true(holds: Callable[[float], bool], start: float, reach: int, halvings: int) -> float:
     """Search by factors of four, then by bisection, for where `holds` turns false as x grows."""
     low = high = start
     upward = holds(start)
-    for _ in range(10):
+    for _ in range(reach):
         low, high = (high, 4 * high) if upward else (low / 4, low)
         if holds(high if upward else low) != upward:
             break
@@ -77,6 +78,8 @@ class Search:
         first = self._widths.narrowest(parameters, distance)
         reached = {first: self._round(first, 5 if thorough else 1)}
         if not thorough:
+            if first and reached[first][0] and not self._max_bytes:
+                self._round(0, 1)
             return
         for direction in (-1, 1):
             rung = first
@@ -99,7 +102,9 @@ class Search:
             found.append(trial := self._trials.add("rounded", model))
             return trial.within_budget != bool(self._max_bytes)
 
-        error = _last_true(is_cautious, self._error, halvings)
+        # If narrowing has used up the budget for the metric, no finer rounding will help.
+        reach = 4 if rung and not self._max_bytes else 10
+        error = _last_true(is_cautious, self._error, reach, halvings)
         if any(trial.within_budget for trial in found):
             self._error = error
         return min(map(self._trials.rank, found))
@@ -157,7 +162,7 @@ class Search:
         compile_like(model, self._widths.model)
         rounder = Rounder(model, [], vectors(model), self._calibration)
         for coarser in (1, 4, 16, 64):
-            rounder.round(coarser * _VECTOR_ERROR / max(rounder.count, 1))
+            rounder.round(coarser * min(_VECTOR_ERROR, self._error / 4) / max(rounder.count, 1))
             reached = file_size(model, ".iobox")
             if coarser == 1 and bits < _MOST_BITS and reached > size:
                 self._spare_bytes += 0.997 * size - reached

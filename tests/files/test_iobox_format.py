@@ -3,6 +3,7 @@ import struct
 import zlib
 from pathlib import Path
 
+import constriction
 import keras
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from keras import layers
 import keras_iobox as iobox
 from keras_iobox._files import iobox_format, tensors
 from keras_iobox._files.bitstream import Reader, Writer
+from keras_iobox._methods import entropy
 
 GOLDEN = Path(__file__).with_name("version1.iobox")
 
@@ -119,6 +121,17 @@ def test_a_file_of_version_1_opens_whole():
     model = iobox.load_compact(GOLDEN)
     assert [layer.name for layer in model.layers] == ["grid", "table", "columns", "sparse", "plain"]
     assert zlib.crc32(b"".join(weight.tobytes() for weight in model.get_weights())) == 0xCEA33B88
+
+
+@once
+def test_the_range_coder_uses_the_frequencies_that_the_format_specifies():
+    whole = entropy.shares(np.array([1.0, 0, 9, 4]), np.array(14.0))
+    model = constriction.stream.model.Categorical(whole, perfect=False)
+    edges = np.cumsum(np.floor(np.array([1, 0, 9]) / 14 * (2**24 - 4)) + 1).astype(int).tolist()
+    for symbol, edge in enumerate(edges):
+        for quantile, expected in ((edge - 1, symbol), (edge, symbol + 1)):
+            words = np.array(divmod(quantile * (2**40 - 1), 2**32), np.uint32)
+            assert constriction.stream.queue.RangeDecoder(words).decode(model) == expected
 
 
 def signed(body):

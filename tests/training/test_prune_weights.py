@@ -54,6 +54,14 @@ def test_targets_for_each_layer(options, expected):
     assert [zeros(model, [name]) for name in NAMES] == expected
 
 
+def test_two_callbacks_chain_and_one_can_prune_at_once():
+    model, seen = mlp(), []
+    watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(zeros(model)))
+    first = iobox.PruneWeights(0.5, start_from_epoch=0, end_epoch=0)
+    fit(model, watch, first, iobox.PruneWeights(0.75, start_from_epoch=1, end_epoch=2), epochs=3)
+    assert seen == [0.5, 0.75, 0.75]
+
+
 def test_a_pattern_keeps_the_largest_of_each_run():
     model = mlp()
     before = abs(kernel(model, "second")).reshape(3, 8, 16)
