@@ -182,7 +182,8 @@ def before_each_variable(check: Callable[[int], None]) -> Iterator[None]:
 
     def validate(variable: keras.Variable, shape: Any) -> tuple[int, ...]:
         shape = own(variable, shape)
-        if threading.get_ident() == thread:
+        # JAX and PyTorch validate the shape again once the value exists.
+        if threading.get_ident() == thread and getattr(variable, "_shape", None) is None:
             check(math.prod(shape) * np.dtype(variable._dtype).itemsize)
         return shape
 

@@ -73,11 +73,14 @@ def test_batches_and_compile_arguments():
 
 def test_squared_gradients_are_adams_and_sgd_has_none():
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "ones")])
-    for optimizer, expected in (("adam", 0.001 * 8**2), ("sgd", None)):
+
+    def after_a_step(optimizer):
         model.compile(optimizer, "mse")
         model.train_on_batch(np.full((1, 1), 2.0), np.zeros((1, 1)))
-        found = internals.squared_gradients(model, model.weights[0])
-        assert (found if found is None else found.numpy().item()) == pytest.approx(expected, 1e-3)
+        return internals.squared_gradients(model, model.weights[0])
+
+    assert after_a_step("adam").numpy().item() == pytest.approx(0.001 * 8**2, 1e-3)
+    assert after_a_step("sgd") is None
 
 
 def test_the_direction_of_a_metric():
