@@ -122,7 +122,7 @@ def moving_averages(model: keras.Model) -> list[tuple[keras.Variable, keras.Vari
 
 
 def saves_after_batch(saver: keras.callbacks.Callback, batch: int) -> bool:
-    """Whether a `ModelCheckpoint` or `BackupAndRestore` is about to write."""
+    """Whether a checkpoint or backup callback is about to write."""
     return copy.copy(saver)._should_save_on_batch(batch)
 
 
@@ -131,6 +131,12 @@ def save_checkpoint(
 ) -> None:
     with replaced(checkpoint, "save_best_only", False):
         checkpoint._save_model(epoch, batch, logs)
+
+
+def save_orbax_step(checkpoint: keras.callbacks.OrbaxCheckpoint) -> None:
+    latest = checkpoint.checkpointer.latest
+    checkpoint._save_checkpoint(latest.step + 1 if latest else 0)
+    checkpoint.wait_until_finished()
 
 
 def child_layers(layer: keras.Layer) -> list[keras.Layer]:

@@ -4,9 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import keras
-from keras.callbacks import BackupAndRestore, EarlyStopping, ModelCheckpoint, ReduceLROnPlateau
 
-from keras_iobox._keras_internals import files, replaced, save_checkpoint, saves_after_batch
+from keras_iobox._keras_internals import (
+    files,
+    replaced,
+    save_checkpoint,
+    save_orbax_step,
+    saves_after_batch,
+)
 
 
 class Siblings:
@@ -14,13 +19,14 @@ class Siblings:
         def of(kind: type) -> list[Any]:
             return [callback for callback in callbacks if isinstance(callback, kind)]
 
-        self._stoppers = of(EarlyStopping)
-        self._checkpoints = of(ModelCheckpoint)
-        self._reducers = of(ReduceLROnPlateau)
-        self.backups = of(BackupAndRestore)
+        self._stoppers = of(keras.callbacks.EarlyStopping)
+        self._checkpoints = of(keras.callbacks.ModelCheckpoint)
+        self._orbax = of(keras.callbacks.OrbaxCheckpoint)
+        self._reducers = of(keras.callbacks.ReduceLROnPlateau)
+        self.backups = of(keras.callbacks.BackupAndRestore)
 
     def saving_after(self, batch: int) -> list[keras.callbacks.Callback]:
-        savers = [*self._checkpoints, *self.backups]
+        savers = [*self._checkpoints, *self._orbax, *self.backups]
         return [saver for saver in savers if saves_after_batch(saver, batch)]
 
     def overrule_plateau(self, model: keras.Model, epoch: int) -> bool:
@@ -34,7 +40,7 @@ class Siblings:
         return bool(stoppers)
 
     def keep_uncompressed(self, overwrite: bool) -> None:
-        """Copy each best-only checkpoint to `<name>.uncompressed.keras`, before it is replaced."""
+        """Copy each best-only checkpoint to `<name>.uncompressed`, before it is replaced."""
         for checkpoint in self._checkpoints:
             path = checkpoint.filepath
             if not checkpoint.save_best_only or "{" in path:
@@ -48,9 +54,17 @@ class Siblings:
             else:
                 with replaced(checkpoint, "filepath", beside):
                     save_checkpoint(checkpoint, 0, 0, {})
+        for checkpoint in self._orbax:
+            if not checkpoint.save_best_only:
+                continue
+            checkpoint.wait_until_finished()
+            folder = str(checkpoint.directory).rstrip("/")
+            beside = f"{folder}.uncompressed"
+            if checkpoint.is_primary_host() and (overwrite or not files.exists(beside)):
+                _copy_folder(folder, beside)
 
     def forget_best(self) -> None:
-        for callback in (*self._stoppers, *self._checkpoints, *self._reducers):
+        for callback in (*self._stoppers, *self._checkpoints, *self._orbax, *self._reducers):
             callback.best = None
         for callback in (*self._stoppers, *self._reducers):
             callback.wait = 0
@@ -59,6 +73,23 @@ class Siblings:
 
     def save_if_stale(self, unseen: bool, epoch: int, batch: int, logs: dict[str, Any]) -> None:
         """Write each checkpoint that has not seen the last stage."""
-        for checkpoint in self._checkpoints:
-            if checkpoint.best is None if checkpoint.save_best_only else unseen:
-                save_checkpoint(checkpoint, epoch, batch, logs)
+
+        def is_stale(checkpoint: Any) -> bool:
+            return checkpoint.best is None if checkpoint.save_best_only else unseen
+
+        for checkpoint in filter(is_stale, self._checkpoints):
+            save_checkpoint(checkpoint, epoch, batch, logs)
+        for checkpoint in filter(is_stale, self._orbax):
+            save_orbax_step(checkpoint)
+
+
+def _copy_folder(source: str, target: str) -> None:
+    """Replace `target`, unless `source` is empty. Either may be remote."""
+    if not (names := files.listdir(source)):
+        return
+    if files.exists(target):
+        files.rmtree(target)
+    files.makedirs(target)
+    for name in names:
+        copy = _copy_folder if files.isdir(files.join(source, name)) else files.copy
+        copy(files.join(source, name), files.join(target, name))
