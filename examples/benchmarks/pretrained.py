@@ -2,12 +2,11 @@
 
 Agreement is with the original's outputs: on crops of scikit-learn's two photographs for ResNet-18,
 and on sentences from Python's own documentation topics for DistilBERT. Needs KerasHub 0.33,
-`safetensors` and `huggingface_hub`. Export needs the TensorFlow backend.
+`tokenizers` 1, `safetensors` and `huggingface_hub`. Export needs the TensorFlow backend.
 
 Usage: pretrained.py [resnet] [distilbert]
 """
 
-import contextlib
 import json
 import re
 import sys
@@ -45,10 +44,9 @@ def resnet():
 
 def distilbert():
     folder = download("distilbert/distilbert-base-uncased")
-    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
-    tokenizer.enable_truncation(16)
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json").compile()
     sentences = re.findall(r"[A-Z][a-z ,]{100,}\.", " ".join(" ".join(topics.values()).split()))
-    ids = np.array([tokenizer.encode(sentence).ids for sentence in sentences[:32]], "int32")
+    ids = np.array([tokenizer.encode(sentence).ids[:16] for sentence in sentences[:32]], "int32")
     model = keras_hub.models.Backbone.from_preset(folder)
     return model, {"token_ids": ids, "padding_mask": np.ones_like(ids)}
 
@@ -81,8 +79,7 @@ def run(load, folder):
         f"MB; cluster {seconds:.0f} s, save {saving:.1f} s, load {loading:.1f} s, exact: {exact}",
     )
     print("  256 clusters:", agreement(loaded.predict(x, verbose=0), before))
-    with contextlib.redirect_stdout(None):
-        loaded.quantize("int8")
+    loaded.quantize("int8", verbose=False)
     print("  then int8:", agreement(loaded.predict(x, verbose=0), before), flush=True)
     if keras.backend.backend() == "tensorflow":
         print("  then exported:", agreement(exported(loaded, x, folder), before))

@@ -2,7 +2,8 @@
 
 The models are untrained MLPs of about 0.25, 2.5 and 25 million weights, whose labels are their own
 predictions. Callbacks run in a `fit` of 12 steps; the row `fit` is that alone. Feature selection
-gets 1,000, 10,000 and 100,000 rows of 100 columns. Unit pruning narrows one layer.
+gets 1,000, 10,000 and 100,000 rows of 100 columns. Unit pruning narrows one layer, and `compress`
+fine-tunes for one epoch. The other plots draw results whose size does not depend on the model.
 Imports are left out. Needs Linux.
 
 Usage: scaling.py [tensorflow] [jax] [torch]
@@ -17,6 +18,8 @@ import pandas as pd
 from common import BACKENDS, dispatch, in_process, measured, mlp
 
 SIZES = {"0.25M": (290, 3, 1000), "2.5M": (645, 6, 10_000), "25M": (1440, 12, 100_000)}
+IMPORTS = ["arviz_stats.base", "matplotlib.pyplot", "sklearn.mixture", "tensorflow"]
+IMPORTS += ["tensorflow_probability.substrates.numpy.mcmc"]
 
 
 def jobs(width, depth, rows, folder):
@@ -50,17 +53,21 @@ def jobs(width, depth, rows, folder):
         yield f"save_compact {suffix}", lambda s=suffix: iobox.save_compact(model, f"{folder}/m{s}")
         yield f"load_compact {suffix}", lambda s=suffix: iobox.load_compact(f"{folder}/m{s}")
     yield "compare", lambda: iobox.compare(model, model, (x, y))
+    yield "plots.weight_histogram", lambda: iobox.plots.weight_histogram(model)
     model.set_weights(dense)
-    yield "compress, epochs=0", lambda: iobox.compress(model, (x, y), epochs=0, verbose=0)
+    yield "compress", lambda: iobox.compress(model, (x, y), epochs=1, verbose=0)
 
     table = rng.standard_normal((rows, 100), "f")
     labels = table[:, :5].sum(axis=1) > 0
-    yield "IOWFI", lambda: iobox.IOWFI().adapt(table, labels)
+    select = iobox.IOWFI()
+    yield "IOWFI", lambda: select.adapt(table, labels)
+    yield "Posterior.summary", lambda: select.posterior.summary()
+    yield "plots.ranked_scores", lambda: iobox.plots.ranked_scores(select)
     yield "IOWFISelector", lambda: iobox.IOWFISelector(5, random_state=0).fit(table, labels)
 
 
 def run(sizes):
-    for module in ("sklearn.mixture", "tensorflow_probability.substrates.numpy.mcmc"):
+    for module in IMPORTS:
         importlib.import_module(module)
     found = {}
     for size in sizes:

@@ -129,6 +129,8 @@ def compress(
     search.by_rounding(thorough=epochs == 0)
     if epochs:
         search.by_fine_tuning(epochs)
+        if trials.best.method == "rounded":  # Tuning did not pay, as when the model overfits.
+            search.by_rounding(thorough=True)
     return _conclude(model, trials, data, skipped)
 
 

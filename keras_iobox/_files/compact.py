@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +74,15 @@ def load_compact(
     """
     check_integer("size_limit", size_limit, 1)
     options = {"custom_objects": custom_objects, "compile": False, "safe_mode": safe_mode}
+
+    def load(source: str | os.PathLike[str]) -> keras.Model:
+        with warnings.catch_warnings():
+            # A KerasHub task compiles itself, and would miss the state that is left out on purpose.
+            warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+            return keras.saving.load_model(source, **options)
+
     if _suffix(path) == ".keras":
-        return keras.saving.load_model(path, **options)
+        return load(path)
     declared = 0
 
     def count(size: int) -> None:
@@ -85,7 +93,7 @@ def load_compact(
     with tempfile.TemporaryDirectory() as folder:
         iobox_format.unpack(Path(path), Path(folder), size_limit)
         with before_each_variable(count):
-            return keras.saving.load_model(folder, **options)
+            return load(folder)
 
 
 def file_size(model: keras.Model, suffix: str) -> int:
