@@ -78,7 +78,7 @@ def compress(
 ) -> Compression:
     """The smallest model within `max_drop`, or the best one within `max_bytes`.
 
-    It removes units, rounds the weights that remain, and fine-tunes up to four candidates under
+    It removes units, rounds the weights that remain, and fine-tunes up to five candidates under
     `RateAware`. Validation data decides between them. `model` and its frozen layers stay as
     they are.
 

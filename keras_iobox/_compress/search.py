@@ -1,5 +1,6 @@
 """The search for the best model within a budget: first by rounding alone, then by fine-tuning."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -24,9 +25,9 @@ from keras_iobox._training.state import ineligible
 
 # How far narrowing alone may move the outputs, before rounding and before fine-tuning.
 _ROUNDING_DISTANCE, _TUNING_DISTANCE = 0.06, 0.4
-# Bits for each weight that a width is chosen to leave. Narrow and dense beats wide and sparse.
-_DENSITY = 1.25
-_TUNINGS = 4
+# Bits for each weight that a width is chosen to leave. The best lies between these.
+_SPARSE, _DENSE = 0.7, 1.25
+_SIZES = 4
 _MOST_BITS = 5
 # The most squared output error that rounding the biases and scales of a tuned model may add.
 _VECTOR_ERROR, _VECTOR_BITS = 1e-3, 5.5
@@ -73,7 +74,7 @@ class Search:
 
     def by_rounding(self, thorough: bool) -> None:
         """With `thorough`, also at narrower or wider widths, for as long as that gains."""
-        parameters = 8 * self._max_bytes / _DENSITY if self._max_bytes else 0
+        parameters = 8 * self._max_bytes / _DENSE if self._max_bytes else 0
         distance = _TUNING_DISTANCE if self._max_bytes else _ROUNDING_DISTANCE
         first = self._widths.narrowest(parameters, distance)
         reached = {first: self._round(first, 5 if thorough else 1)}
@@ -111,41 +112,49 @@ class Search:
 
     def by_fine_tuning(self, epochs: int) -> None:
         if self._max_bytes:
-            self._tune_rates(self._max_bytes, epochs)
+            self._tune_at_size(self._max_bytes, epochs)
         else:
             self._tune_sizes(epochs)
 
-    def _rung(self, size: float) -> int:
-        return self._widths.narrowest(8 * size / _DENSITY, _TUNING_DISTANCE)
-
-    def _tune_rates(self, size: int, epochs: int) -> None:
-        """The likeliest learning rate, twice that, and one more on the better side."""
-        rung = self._rung(size)
-        while rung + 1 < len(self._widths) and _bytes_beside(self._widths.build(rung)) > 0.8 * size:
+    def _rung(self, size: float, density: float) -> int:
+        rung = self._widths.narrowest(8 * size / density, _TUNING_DISTANCE)
+        while self._max_bytes and rung + 1 < len(self._widths):
+            if _bytes_beside(self._widths.build(rung)) <= 0.8 * size:
+                break
             rung += 1
+        return rung
 
+    def _tune_at_size(self, size: int, epochs: int) -> None:
+        """Two learning rates, one more on the better side, and the best on a narrower model."""
+        wide, narrow = self._rung(size, _SPARSE), self._rung(size, _DENSE)
+
+        @functools.cache
         def rank(boldness: float) -> tuple:
-            trial = self._tune(rung, size, epochs, boldness)
+            trial = self._tune(wide, size, epochs, boldness)
             return self._trials.rank(trial) if trial else (True, math.inf)
 
-        rank(4 if rank(1) > rank(2) else 0.4)
+        best = min((2, 4) if rank(1) > rank(2) else (1, 0.5), key=rank)
+        if narrow != wide:
+            self._tune(narrow, size, epochs, best)
 
     def _tune_sizes(self, epochs: int) -> None:
-        """Halve the size until it is too small, and then bisect."""
+        """Halve the size until it is too small, and then bisect. The first size picks the rate."""
         enough, too_few = float(self._trials.best.bytes), 0.0
-        size, trained = enough / 2.5, 0
-        for _ in range(2 * _TUNINGS):
-            trial = self._tune(self._rung(size), size, epochs)
-            if trial and trial.within_budget:
-                enough = min(size, trial.bytes)
+        size, trained, choices = enough / 2.5, 0, [1, 2]
+        for _ in range(2 * _SIZES):
+            rung = self._rung(size, math.sqrt(_SPARSE * _DENSE))
+            found = {b: trial for b in choices if (trial := self._tune(rung, size, epochs, b))}
+            if found:
+                choices, trained = [min(found, key=lambda b: found[b].drop)], trained + 1
+            if within := [trial.bytes for trial in found.values() if trial.within_budget]:
+                enough = min(size, *within)
             else:
                 too_few = size
-            trained += trial is not None
-            if trained == _TUNINGS or too_few > 0.93 * enough:
+            if trained == _SIZES or too_few > 0.93 * enough:
                 return
             size = math.sqrt(too_few * enough) if too_few else enough / 2
 
-    def _tune(self, rung: int, size: float, epochs: int, boldness: float = 1) -> Trial | None:
+    def _tune(self, rung: int, size: float, epochs: int, boldness: float) -> Trial | None:
         """None if the size leaves nothing for the kernels, or if training diverges."""
         model = self._widths.build(rung)
         usable = sort_kernels(model)[0]
@@ -154,7 +163,7 @@ class Search:
         if (bits := min(8 * room / len(weights), _MOST_BITS)) < 0.005:
             return None
         # A share of the grids' steps, which halve with each further bit; more in a short fit.
-        share = min(max(3 / math.sqrt(epochs * self._data.steps), 0.01), 0.08)
+        share = min(max(2 / math.sqrt(epochs * self._data.steps), 0.007), 0.08)
         rate = boldness * share * rms(weights) * 2 ** (1 - max(bits, 1))
         if not self._fit(model, usable, bits, rate, epochs):
             return None
@@ -177,7 +186,9 @@ class Search:
         schedule = keras.optimizers.schedules.CosineDecay(
             0.0, steps - steps // 50, warmup_target=rate, warmup_steps=steps // 50
         )
-        compile_like(model, model, optimizer=keras.optimizers.Adam(schedule))
+        # A long memory averages out the noise of rounding, if the fit is long enough to afford it.
+        momentum = min(max(1 - 100 / steps, 0.9), 0.97)
+        compile_like(model, model, optimizer=keras.optimizers.Adam(schedule, momentum))
         owners = {id(kernel.place.owner) for kernel in usable}
         stage = RateAware(
             bits,
