@@ -3,9 +3,7 @@
 Selection sees training rows only. A peer's setting is the best of its list on a quarter of those
 rows. With automatic k, it is the best by true F1 on the first seed, and the peer also gets the
 better of its own rule and a two-means cut of its scores; mRMR, which has no rule, is told k.
-The peers take hours, so their results are kept in `output/`; empty it when you change `--quick`.
-With `--quick`, LassoNet keeps its default M, and at a fixed k it runs one seed, as does Boruta on
-Fashion-MNIST.
+The peers take hours, so their results are kept in `output/`; empty it to measure again.
 """
 
 import sys
@@ -19,8 +17,6 @@ from sklearn.cluster import KMeans
 from sklearn.model_selection import train_test_split
 
 SEEDS = range(5)
-if QUICK := "--quick" in sys.argv:
-    PEERS["LassoNet"][1][:] = [10]
 cached = joblib.Memory("output/selection", verbose=0).cache
 
 
@@ -100,9 +96,7 @@ def table(title, names, ours, theirs):
 
 def main():
     def accuracy(peer, name):
-        slow = peer == "LassoNet" or (peer, name) == ("Boruta", "Fashion-MNIST")
-        seeds = [0] if slow and QUICK else SEEDS
-        return np.mean([peer_accuracy(peer, name, seed) for seed in seeds])
+        return np.mean([peer_accuracy(peer, name, seed) for seed in SEEDS])
 
     table("Held-out accuracy at a fixed k", problems.REAL, our_accuracy, accuracy)
     table("F1 with automatic k", ["madelon", *problems.PLANTED], our_f1, peer_f1)
