@@ -18,6 +18,8 @@ from keras_iobox._graph.rules import rule_for
 from keras_iobox._graph.units import Units
 from keras_iobox._keras_internals import as_function, replaced
 
+_ONE_KERNEL = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+
 
 def remove_dead_units(model: keras.Model) -> keras.Model:
     """A new, narrower model that predicts what `model` predicts.
@@ -141,7 +143,12 @@ class _Surgeon:
     def _call_twin(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
         if id(operation) not in self._twins:
             self._twins[id(operation)] = operation, self._twin(operation, args, kwargs)
-        return self._twins[id(operation)][1](*args, **kwargs)
+        twin = self._twins[id(operation)][1]
+        if type(twin) not in _ONE_KERNEL:
+            return twin(*args, **kwargs)
+        # Random values would only be overwritten, and JAX compiles their draw for each new shape.
+        with replaced(twin, "kernel_initializer", keras.initializers.Zeros()):
+            return twin(*args, **kwargs)
 
     def _twin(self, operation: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if (function := as_function(operation)) is not None:
