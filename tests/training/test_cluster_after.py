@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import keras
 import numpy as np
 import pytest
@@ -118,4 +120,5 @@ for init in ("linear", "density", "kmeans++"):
 import tensorflow as tf
 print(tf.keras.Model is keras.Model, os.environ.get("TF_USE_LEGACY_KERAS"))
 """
-    assert python("-c", script, KERAS_BACKEND="jax").split() == ["True", "None"]
+    backend = "jax" if find_spec("jax") else "tensorflow"  # JAX leaves TensorFlow to be imported.
+    assert python("-c", script, KERAS_BACKEND=backend).split() == ["True", "None"]
