@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import keras
@@ -12,6 +13,8 @@ import pytest
 from keras import layers
 
 BACKEND = keras.backend.backend()
+# For scripts in a process of their own. The `test` extra does not bring JAX.
+QUICKEST = "jax" if find_spec("jax") else "tensorflow"
 ROOT = Path(__file__).parent.parent
 # For what does not depend on the backend, or starts processes of its own.
 once = pytest.mark.skipif(BACKEND != "tensorflow", reason="runs on the default backend only")

@@ -4,7 +4,7 @@ import zipfile
 
 import pandas as pd
 import pytest
-from helpers import ROOT, data_file, once, python
+from helpers import QUICKEST, ROOT, data_file, once, python
 
 pytestmark = once
 EXAMPLES = ROOT / "examples"
@@ -37,7 +37,7 @@ def test_importing_loads_nothing_heavy():
 )
 def test_paper_examples(name, file, expected, tmp_path):
     printed = python(
-        EXAMPLES / f"{name}.py", data_file(file), "--seeds=1", cwd=tmp_path, KERAS_BACKEND="jax"
+        EXAMPLES / f"{name}.py", data_file(file), "--seeds=1", cwd=tmp_path, KERAS_BACKEND=QUICKEST
     )
     assert expected in printed
     assert list(tmp_path.glob("output/*.png"))

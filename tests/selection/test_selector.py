@@ -95,7 +95,8 @@ def test_a_reordered_frame_is_refused(names):
 
 
 def test_sparse_stays_sparse_and_agrees_with_dense():
-    x = sparse.random_array((1500, 300), density=0.04, format="csr", random_state=0)
+    rng = np.random.default_rng(0)
+    x = sparse.random_array((1500, 300), density=0.04, format="csr", random_state=rng)
     y = x[:, [5, 50, 200]].sum(axis=1) > 0
     fits = [iobox.IOWFISelector(random_state=0).fit(table, y) for table in (x, x.toarray())]
     found = fits[0].get_support(indices=True)

@@ -1,9 +1,7 @@
-from importlib.util import find_spec
-
 import keras
 import numpy as np
 import pytest
-from helpers import array, blobs, compiled, distinct, fit, kernel, mlp, once, python
+from helpers import QUICKEST, array, blobs, compiled, distinct, fit, kernel, mlp, once, python
 from keras import layers
 
 import keras_iobox as iobox
@@ -120,5 +118,4 @@ for init in ("linear", "density", "kmeans++"):
 import tensorflow as tf
 print(tf.keras.Model is keras.Model, os.environ.get("TF_USE_LEGACY_KERAS"))
 """
-    backend = "jax" if find_spec("jax") else "tensorflow"  # JAX leaves TensorFlow to be imported.
-    assert python("-c", script, KERAS_BACKEND=backend).split() == ["True", "None"]
+    assert python("-c", script, KERAS_BACKEND=QUICKEST).split() == ["True", "None"]
