@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from keras_iobox._data import to_numpy
+from keras_iobox._graph.graph import Graph
 from keras_iobox._graph.layers import Kernel, walk
 from keras_iobox._keras_internals import replaced
 
@@ -142,7 +143,7 @@ def reading_the_inputs(model: keras.Model, kernels: list[Kernel], inputs: Any) -
 
         spies = (on_call(layer, functools.partial(spy, key)) for key, layer in layers.items())
         with inference(), together(spies):
-            model(inputs)
+            _run_up_to(model, set(layers), inputs)
         return seen
 
     once, again = received(), received()
@@ -154,3 +155,19 @@ def reading_the_inputs(model: keras.Model, kernels: list[Kernel], inputs: Any) -
         for kernel in kernels
         if id(holder(kernel)) in direct and kernel.variable.name != "recurrent_kernel"
     ]
+
+
+def _run_up_to(model: keras.Model, barriers: set[int], inputs: Any) -> None:
+    """Run until each path from the inputs has met one of these layers, or to the end."""
+    graph = Graph(model)
+    if not graph.steps:
+        model(inputs)
+        return
+    reached, last = set(graph.inputs), 0
+    for index, step in enumerate(graph.steps):
+        if reached.intersection(step.inputs):
+            last = index
+            reached.update(() if id(step.operation) in barriers else step.outputs)
+    tensors = graph.feed(inputs)
+    for step in graph.steps[: last + 1]:
+        graph.advance(step, tensors)

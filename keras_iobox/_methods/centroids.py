@@ -8,8 +8,9 @@ import numpy as np
 _TFMOT_NAMES = {"linear": "LINEAR", "density": "DENSITY_BASED", "kmeans++": "KMEANS_PLUS_PLUS"}
 INITS = ("optimal", *_TFMOT_NAMES)
 
-# Exact k-means fills a table of values x clusters; this bounds its time and memory.
-_LARGEST_TABLE = 2**22
+# Exact k-means fills a table of values x clusters; this bounds its time and memory. With many
+# clusters it may grow further, since too few values would miss the tails.
+_LARGEST_TABLE, _FEWEST_VALUES = 2**20, 2**14
 _MOST_EXACT_CLUSTERS = 255  # The limit of ckmeans.
 
 
@@ -31,7 +32,7 @@ def _optimal(ordered: np.ndarray, count: int) -> np.ndarray:
     import ckmeans
 
     exact = min(count, _MOST_EXACT_CLUSTERS)
-    stride = -(-len(ordered) * exact // _LARGEST_TABLE)
+    stride = -(-len(ordered) // max(_LARGEST_TABLE // exact, _FEWEST_VALUES))
     points = ordered[stride // 2 :: stride]
     clusters = ckmeans.ckmeans(points, min(exact, len(np.unique(points))))
     centroids = np.array([cluster.mean() for cluster in clusters])

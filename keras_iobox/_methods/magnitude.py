@@ -1,5 +1,6 @@
 """Choosing the weights to prune by their magnitudes."""
 
+import bisect
 import math
 from collections.abc import Iterable
 
@@ -8,6 +9,7 @@ import numpy as np
 # A shared threshold leaves each kernel at least this much of the density that the model keeps,
 # or a kernel of small weights would vanish and cut the model in two.
 _LEAST_DENSITY = 0.1
+_LARGEST_COPY = 2**22
 
 
 def ramp(progress: float) -> float:
@@ -25,7 +27,7 @@ def smallest(kernels: Iterable[np.ndarray], total: int, share: float) -> list[np
     borders = ends[1:-1]
     for own in np.split(sizes, borders):
         spared = math.ceil(_LEAST_DENSITY * (1 - share) * len(own))
-        own[_lowest(-own, spared)] = np.inf
+        own[~_lowest(own, len(own) - spared)] = np.inf
     pruned = _lowest(sizes, round(share * len(sizes))) & np.isfinite(sizes)
     parts = zip(np.split(pruned, borders), shapes, strict=True)
     return [part.reshape(shape) for part, shape in parts]
@@ -43,8 +45,18 @@ def _lowest(values: np.ndarray, count: int) -> np.ndarray:
     """Exactly `count` entries. Among equals, as in a clustered kernel, they are spread evenly."""
     if count == 0:
         return np.zeros(len(values), bool)
-    threshold = np.partition(values, count - 1)[count - 1]
+    threshold = _nth_lowest(values, count)
     chosen, equal = values < threshold, np.flatnonzero(values == threshold)
     missing = count - np.count_nonzero(chosen)
     chosen[equal[np.arange(missing) * len(equal) // missing]] = True
     return chosen
+
+
+def _nth_lowest(sizes: np.ndarray, count: int) -> np.floating:
+    if len(sizes) <= _LARGEST_COPY:
+        return np.partition(sizes, count - 1)[count - 1]
+    # With no copy: floats that are not negative have the order of their bit patterns.
+    bits = sizes.view(f"i{sizes.itemsize}")
+    patterns = range(int(bits.max()))
+    found = bisect.bisect_left(patterns, count, key=lambda most: np.count_nonzero(bits <= most))
+    return bits.dtype.type(found).view(sizes.dtype)

@@ -26,8 +26,8 @@ class ClusterAfter(Stage[ClusteringResult]):
         num_clusters: The most distinct values in a kernel. In a pruned kernel, zero is one.
         layers: Layers, names or a predicate. By default, every trainable kernel.
         start_from_epoch: When to cluster. By default the stages spread over the fit.
-        init: `"optimal"` is exact 1-D k-means. `"linear"` (the paper's), `"density"` and
-            `"kmeans++"` are TFMOT's initializers.
+        init: `"optimal"` is exact 1-D k-means; in a large kernel, on a sample and then refined.
+            `"linear"` (the paper's), `"density"` and `"kmeans++"` are TFMOT's initializers.
         per_channel: Give each slice along a kernel's last axis its own `num_clusters` values.
         verbose: Print a line when the kernels are tied. `"auto"` follows `fit`.
 

@@ -124,3 +124,11 @@ def test_early_stopping_waits_for_the_ramp_and_the_dense_best_is_kept(stage, tmp
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         fit(mlp(), iobox.PruneWeights(**options))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_large_models_find_the_same_threshold_with_no_copy(dtype, monkeypatch):
+    monkeypatch.setattr(magnitude, "_LARGEST_COPY", 0)
+    sizes = np.append(np.random.default_rng(0).exponential(size=40).round(1), [0, np.inf])
+    sizes = sizes.astype(dtype)
+    assert [magnitude._nth_lowest(sizes, n) for n in range(1, 43)] == sorted(sizes)
