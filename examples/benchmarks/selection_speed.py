@@ -36,8 +36,9 @@ def scaling(rows, columns, density):
     IOWFISelector(random_state=0).fit(x[:200, :5], y[:200])
     tracemalloc.start()
     seconds, fitted = timed(IOWFISelector(random_state=0).fit, x, y)
-    found = problems.f1(fitted.get_support(indices=True), range(5))
-    return seconds, tracemalloc.get_traced_memory()[1] / 1e6, found
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return seconds, peak / 1e6, problems.f1(fitted.get_support(indices=True), range(5))
 
 
 def main():
