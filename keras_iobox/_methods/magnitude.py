@@ -57,6 +57,7 @@ def _nth_lowest(sizes: np.ndarray, count: int) -> np.floating:
         return np.partition(sizes, count - 1)[count - 1]
     # With no copy: floats that are not negative have the order of their bit patterns.
     bits = sizes.view(f"i{sizes.itemsize}")
-    patterns = range(int(bits.max()))
-    found = bisect.bisect_left(patterns, count, key=lambda most: np.count_nonzero(bits <= most))
+    found = bisect.bisect_left(
+        range(int(bits.max())), count, key=lambda most: int(np.count_nonzero(bits <= most))
+    )
     return bits.dtype.type(found).view(sizes.dtype)
