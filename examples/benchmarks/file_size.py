@@ -1,5 +1,7 @@
-"""Whole-file bytes at equal test accuracy: `compress` against TFMOT and NNCodec.
+"""Whole-file bytes at equal test accuracy: `compress` against its peers.
 
+The contenders start from one dense model and train it for as many epochs again. So does the dense
+baseline, and the narrow networks get both shares.
 Each setting's bytes and accuracies are averaged over 3 seeds. A curve joins the settings that no
 smaller one beats on validation rows, and is read at a test accuracy by interpolating log bytes.
 NNCodec needs NumPy 1: set NNCODEC_PYTHON to the Python of an environment that has it.
@@ -19,18 +21,25 @@ import numpy as np
 import pandas as pd
 import size_workloads as workloads
 from common import dispatch, in_process, timed
-from size_peers import nncodec, tfmot
+from size_peers import narrow_int8, nncodec, tfmot
 
 SEEDS, FOLDER = range(3), Path("output/size")
+DENSE_RATES = (1e-3, 5e-3)
 
 
 def train_dense(name, seed, path):
+    """Save the contenders' starting point, and train on from it to get the baseline."""
     import keras
 
     keras.utils.set_random_seed(seed)
-    workloads.fit(model := workloads.build(keras, name), name, workloads.WORKLOADS[name].epochs)
+    epochs, rows = workloads.WORKLOADS[name].epochs, []
+    workloads.fit(model := workloads.build(keras, name), name, epochs)
     np.savez(path, *model.get_weights())
-    return [{"setting": "", "bytes": 4 * model.count_params(), **workloads.accuracies(model, name)}]
+    for rate in DENSE_RATES:
+        workloads.anneal(keras, model := workloads.build(keras, name, path), name, epochs, rate)
+        row = {"setting": f"rate {rate}", "bytes": 4 * model.count_params()}
+        rows.append(row | workloads.accuracies(model, name))
+    return rows
 
 
 def through_nncodec(name, path):
@@ -76,7 +85,9 @@ def runs(name, seed):
     workload, key = workloads.WORKLOADS[name], f"{name}-{seed}"
     dense = f"{FOLDER}/{key}.npz"
     yield "dense", kept(key, train_dense, name, seed, dense)
-    yield "NNCodec", kept(f"{key}-nncodec", through_nncodec, name, dense)
+    yield "narrow, int8", kept(f"{key}-narrow", narrow_int8, name, seed)
+    if name == "mlp":
+        yield "NNCodec", kept(f"{key}-nncodec", through_nncodec, name, dense)
     for index, sparsities in enumerate(workload.sparsities):
         pruned, arguments = f"{FOLDER}/{key}-{index}.npz", (name, seed, dense, sparsities)
         yield "TFMOT", kept(f"{key}-tfmot{index}", tfmot, *arguments, pruned, backend="tensorflow")
@@ -87,7 +98,7 @@ def runs(name, seed):
         return
     for size in workload.max_bytes:
         yield "compress", kept(f"{key}-{size}", ours, name, seed, dense, {"max_bytes": size})
-    for drop in (0.003, 0.01) if name == "mlp" else (0.01,):
+    for drop in (0.003, 0.01, 0.02) if name == "mlp" else ():
         budget = {"max_drop": drop, "epochs": 0}
         rounded = kept(f"{key}-{drop}", ours, name, seed, dense, budget, backend="torch")
         yield "compress, epochs=0", rounded
@@ -125,7 +136,7 @@ def main():
         rows = pd.concat(t.assign(contender=who) for seed in SEEDS for who, t in runs(name, seed))
         means = rows.groupby(["contender", "setting"], sort=False).mean()
         curves = {who: frontier(points) for who, points in means.groupby("contender", sort=False)}
-        dense = curves.pop("dense")["test"].item()
+        dense = curves.pop("dense")["test"].iloc[-1]
         shown = pd.concat(curves.values()).query(f"test > {dense - 0.06}")
         print(f"== {name}: dense test accuracy {dense:.4f}", shown.round(4).to_string(), sep="\n")
         sizes = {

@@ -1,8 +1,8 @@
-"""TFMOT and NNCodec for the file size benchmark. Each runs in a process of its own."""
+"""The peers of the file size benchmark. Each runs in a process of its own."""
 
 import gzip
+import itertools
 import lzma
-import math
 import sys
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -11,8 +11,33 @@ import numpy as np
 import size_workloads as workloads
 from common import timed
 
-CLUSTERS = (4, 8)
 PRUNING_RATE, CLUSTERING_RATE = 5e-3, 1e-3
+NARROW_RATES = (3e-3, 1e-2)
+
+
+def narrow_int8(name, seed):
+    """Narrower networks, trained from scratch for twice the epochs, with int8 kernels.
+
+    The bytes are the architecture and raw weights under xz, which is less than a LiteRT file.
+    """
+    import keras
+
+    workload, rows = workloads.WORKLOADS[name], []
+    for widths, rate in itertools.product(workload.narrow_widths, NARROW_RATES):
+        keras.utils.set_random_seed(seed)
+        model = workloads.build(keras, name, widths=widths)
+        workloads.anneal(keras, model, name, 2 * workload.epochs, rate)
+        content = model.to_json().encode()
+        for variable, values in zip(model.weights, model.get_weights(), strict=True):
+            if values.ndim > 1:
+                scale = np.abs(values).max() / 127
+                values = np.rint(values / scale).astype(np.int8)
+                variable.assign(values * scale)
+                content += scale.tobytes()
+            content += values.tobytes()
+        row = {"setting": f"{widths}, rate {rate}", "bytes": len(lzma.compress(content))}
+        rows.append(row | workloads.accuracies(model, name))
+    return rows
 
 
 def smallest_container(model):
@@ -39,16 +64,13 @@ def tfmot(name, seed, dense, sparsities, pruned_path):
     pruning = sparsity.keras
     keras.utils.set_random_seed(seed)
     workload = workloads.WORKLOADS[name]
-    steps = math.ceil(len(workloads.data(name)[0][0]) / workload.batch_size)
+    steps = workloads.steps_per_epoch(name)
     first = round(0.7 * workload.epochs)
     rest = workload.epochs - first
 
     def train(model, epochs, rate):
-        optimizer = keras.optimizers.Adam(
-            keras.optimizers.schedules.CosineDecay(rate, epochs * steps)
-        )
-        model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
-        return timed(workloads.fit, model, name, epochs, [pruning.UpdatePruningStep()])[0]
+        callbacks = [pruning.UpdatePruningStep()]
+        return timed(workloads.anneal, keras, model, name, epochs, rate, callbacks)[0]
 
     def wrapped(weights, schedule):
         targets, model = iter(sparsities), workloads.build(keras, name, weights)
@@ -69,7 +91,8 @@ def tfmot(name, seed, dense, sparsities, pruned_path):
     seconds = train(model := wrapped(dense, gradual), first, PRUNING_RATE)
     np.savez(pruned_path, *pruning.strip_pruning(model).get_weights())
     rows = []
-    for count in CLUSTERS:
+    # The least pruned models serve the high end of the curve, which needs more values.
+    for count in (4, 8) if max(sparsities) > 0.9 else (8, 16):
         init = clustering.keras.CentroidInitialization.KMEANS_PLUS_PLUS
         model = workloads.build(keras, name, pruned_path)
         setup, model = timed(cluster.cluster_weights, model, count, init, preserve_sparsity=True)
@@ -77,6 +100,8 @@ def tfmot(name, seed, dense, sparsities, pruned_path):
         row["seconds"] = seconds + setup + train(model, rest, CLUSTERING_RATE)
         row |= workloads.accuracies(model, name)
         rows.append({**row, "bytes": smallest_container(clustering.keras.strip_clustering(model))})
+    if name != "mlp":
+        return rows
     model = wrapped(pruned_path, lambda target: pruning.ConstantSparsity(target, 0, frequency=1000))
     train(model, rest, CLUSTERING_RATE)
     np.savez(pruned_path, *pruning.strip_pruning(model).get_weights())
