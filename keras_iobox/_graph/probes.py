@@ -71,6 +71,32 @@ def record(taps: Sequence[Tap], run: Callable[[], Any]) -> list[list[Any]]:
     return seen
 
 
+def gradient(function: Callable[[list[Any]], Any], at: list[Any]) -> list[np.ndarray]:
+    """The gradient of a scalar `function` at some tensors; zero for those that it does not use.
+
+    `keras.ops.grad` does this from Keras 3.16 on.
+    """
+    if keras.backend.backend() == "jax":
+        import jax
+
+        found = jax.grad(function)(at)
+    elif keras.backend.backend() == "torch":
+        import torch
+
+        at = [tensor.detach().requires_grad_() for tensor in at]
+        with torch.enable_grad():
+            found = torch.autograd.grad(function(at), at, materialize_grads=True)
+    else:
+        import tensorflow as tf
+
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(at)
+            value = function(at)
+        sparse = tape.gradient(value, at, unconnected_gradients="zero")
+        found = [tf.convert_to_tensor(tensor) for tensor in sparse]
+    return [to_numpy(tensor) for tensor in found]
+
+
 def gradients(
     taps: Sequence[Tap], recorded: list[list[Any]], objective: Callable[[], Any]
 ) -> list[list[np.ndarray]]:
@@ -79,14 +105,14 @@ def gradients(
     def nudge(nudges: Iterator[Any], tensor: Any) -> Any:
         return tensor + keras.ops.cast(next(nudges), tensor.dtype)
 
-    def nudged(nudges: list[list[Any]]) -> Any:
-        pairs = zip(taps, nudges, strict=True)
+    def nudged(nudges: list[Any]) -> Any:
+        pairs = zip(taps, keras.tree.pack_sequence_as(recorded, nudges), strict=True)
         with together(tap(functools.partial(nudge, iter(own))) for tap, own in pairs):
             return objective()
 
-    zeros = [[keras.ops.zeros(tuple(t.shape), "float32") for t in own] for own in recorded]
+    zeros = [keras.ops.zeros(tuple(t.shape), "float32") for own in recorded for t in own]
     with keras.StatelessScope():
-        return [[to_numpy(grad) for grad in own] for own in keras.ops.grad(nudged)(zeros)]
+        return keras.tree.pack_sequence_as(recorded, gradient(nudged, zeros))
 
 
 def weight_gradients(
@@ -97,7 +123,7 @@ def weight_gradients(
             return objective()
 
     values = [keras.ops.convert_to_tensor(to_numpy(v), v.dtype) for v in variables]
-    return [to_numpy(keras.ops.convert_to_tensor(grad)) for grad in keras.ops.grad(at)(values)]
+    return gradient(at, values)
 
 
 def largest_activation(model: keras.Model, inputs: Any) -> int:
