@@ -15,12 +15,15 @@ _BALANCE = 6
 # With feedback, most rows round to zero and steps twice as wide do as well for the rest.
 _FEEDBACK_PRICE, _PRIOR, _DAMPING = 4, 0.25, 0.01
 _BLOCK = 128
+# Steps from zero to the largest weight. A file's grid holds 4,096 levels.
+_MOST_LEVELS = 2000
 
 
 def _step(weights: np.ndarray, curvature: float, price: float, widest: float) -> float:
     scale = rms(weights) or 1.0
     best = math.sqrt(_BALANCE * price / curvature) if curvature > 0 else math.inf
-    return short_float(min(max(best, float(np.abs(weights).max()) / 2000, 1e-20), widest * scale))
+    finest = max(float(np.abs(weights).max()) / _MOST_LEVELS, 1e-20)
+    return short_float(min(max(best, finest), widest * scale))
 
 
 def round_plainly(
@@ -31,9 +34,22 @@ def round_plainly(
     return rounded(weights / step), step
 
 
+def needs_floats(weights: np.ndarray, curvature: float, price: float) -> bool:
+    """Whether no grid is fine enough, as when a mean of 2,015 stands beside means of 0.1."""
+    finest = float(np.abs(weights).max()) / _MOST_LEVELS
+    return curvature * finest**2 > _BALANCE * price
+
+
+def round_as_floats(weights: np.ndarray, curvature: np.ndarray, price: float) -> np.ndarray:
+    """Each weight to the power of two below its own best step, which clears its lowest bits."""
+    best = np.sqrt(_BALANCE * price / np.maximum(curvature, 1e-3 * curvature.mean(), dtype=float))
+    steps = 2.0 ** np.floor(np.log2(best))
+    return (np.rint(weights / steps) * steps + 0.0).astype(weights.dtype)
+
+
 def round_variances(variances: np.ndarray, relative_curvature: float, price: float) -> np.ndarray:
     """To a few significant bits, since small variances need fine steps and must stay above zero."""
-    bits = np.clip(math.ceil(0.5 * math.log2(1 + relative_curvature / (_BALANCE * price))), 2, 10)
+    bits = np.clip(math.ceil(0.5 * math.log2(1 + relative_curvature / (_BALANCE * price))), 2, 23)
     mantissas, exponents = np.frexp(variances)
     return np.ldexp(np.rint(mantissas * 2**bits), exponents - bits).astype(variances.dtype)
 
