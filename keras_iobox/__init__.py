@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from keras_iobox import plots
-from keras_iobox._compress.compress import BudgetError, Compression, compress
+from keras_iobox._compress.compress import compress
+from keras_iobox._compress.result import BudgetError, Compression
 from keras_iobox._files.compact import load_compact, save_compact
 from keras_iobox._graph.flow import Flow
 from keras_iobox._graph.rules import register_rule

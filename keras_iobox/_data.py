@@ -27,6 +27,10 @@ class Batch(NamedTuple):
     def size(self) -> int:
         return len(self.arrays[0])
 
+    @property
+    def row_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(array.shape[1:] for array in self.arrays)
+
     def take(self, rows: np.ndarray | slice) -> "Batch":
         return map_arrays(lambda array: array[rows], self)
 
@@ -35,17 +39,18 @@ class Batch(NamedTuple):
 
 
 class Replayed(keras.utils.PyDataset):
-    """A generator's batches, to be read more than once."""
+    """A list's or another PyDataset's batches, to be read more than once and by one thread."""
 
-    def __init__(self, batches: list[Any]) -> None:
+    def __init__(self, batches: Any, order: np.ndarray | None = None) -> None:
         super().__init__()
-        self._batches = batches
+        self._batches, self._order = batches, order
 
-    def __len__(self) -> int:
-        return len(self._batches)
+    @property
+    def num_batches(self) -> int | None:
+        return len(self._batches) if isinstance(self._batches, list) else self._batches.num_batches
 
     def __getitem__(self, index: int) -> Any:
-        return self._batches[index]
+        return self._batches[index if self._order is None else int(self._order[index])]
 
 
 def map_arrays(function: Callable[..., Any], *nests: Any) -> Any:
@@ -64,8 +69,54 @@ def to_numpy(tensor: Any) -> np.ndarray:
     return array.astype(np.float32) if array.dtype.name in ("float16", "bfloat16") else array
 
 
+def _text_as_tensor(array: np.ndarray) -> Any:
+    """Keras takes text only as TensorFlow's tensors, on any backend."""
+    if array.dtype.kind not in "OSU":
+        return array
+    import tensorflow as tf
+
+    return tf.constant(array, tf.string)
+
+
 def to_tensors(nest: Any) -> Any:
-    return map_arrays(lambda array: keras.ops.convert_to_tensor(_dense(array)), nest)
+    return map_arrays(lambda a: keras.ops.convert_to_tensor(_text_as_tensor(_dense(a))), nest)
+
+
+def for_keras(batch: Batch) -> Batch:
+    """The batch in a form that `fit`, `evaluate` and `predict` take."""
+    return map_arrays(_text_as_tensor, batch)
+
+
+def concatenate(batches: Iterable[Batch]) -> Batch:
+    return map_arrays(lambda *parts: np.concatenate(parts), *batches)
+
+
+def fixed_batch_size(model: keras.Model) -> int | None:
+    """The number of rows that the model's inputs declare, as a stateful RNN's do."""
+    inputs = getattr(model, "inputs", None)
+    return inputs[0].shape[0] if inputs else None
+
+
+def has_preprocessor(model: keras.Model) -> bool:
+    """Whether this is a KerasHub task, whose `fit` preprocesses data and whose call does not."""
+    return hasattr(model, "preprocess_samples")
+
+
+def preprocess(model: keras.Model, batch: Batch) -> Batch:
+    """What a KerasHub task's `fit` would make of the batch. It may make the labels too."""
+    prepared = model.preprocess_samples(*for_keras(batch))
+    return map_arrays(to_numpy, unpack(prepared))
+
+
+def as_arrays(data: Any) -> Any:
+    """Lists and columns as arrays. To a KerasHub task, a list holds rows and not inputs."""
+    if isinstance(data, tuple):
+        return tuple(map(as_arrays, data))
+    if isinstance(data, dict):
+        return {key: as_arrays(value) for key, value in data.items()}
+    if isinstance(data, list) or hasattr(data, "iloc"):
+        return np.asarray(data)
+    return to_numpy(data) if keras.ops.is_tensor(data) else data
 
 
 def unpack(data: Any) -> Batch:
@@ -81,20 +132,37 @@ def is_in_memory(data: Any) -> bool:
 
 
 def batch_count(data: Any) -> int | None:
-    return numpy_batches(*unpack(data), batch_size=256)[1]
+    return _numpy_batches(data)[1]
 
 
-def evaluate(model: keras.Model, data: Any, batch_size: int | None = None) -> dict[str, float]:
+def _numpy_batches(data: Any, rng: np.random.Generator | None = None) -> tuple[Any, int | None]:
+    if isinstance(data, keras.utils.PyDataset):
+        order = rng.permutation(data.num_batches) if rng and data.num_batches else None
+        # Its own workers would never stop, if it is not read to the end.
+        data = Replayed(data, order)
+    return numpy_batches(*unpack(data), batch_size=256)
+
+
+def evaluate(model: keras.Model, data: Any) -> dict[str, float]:
     x, y, sample_weight = unpack(data)
-    found = model.evaluate(x, y, batch_size, 0, sample_weight, return_dict=True)
+    found = model.evaluate(x, y, sample_weight=sample_weight, verbose=0, return_dict=True)
     return {name: float(np.mean(value)) for name, value in found.items()}
 
 
-def stream(data: Any) -> tuple[Iterator[Batch], bool]:
-    """The batches of `data`, and whether they are known to end."""
-    batches, count = numpy_batches(*unpack(data), batch_size=256)
+def stream(data: Any, rng: np.random.Generator | None = None) -> tuple[Iterator[Batch], bool]:
+    """The batches of `data`, and whether they are known to end. `rng` shuffles a PyDataset's."""
+    batches, count = _numpy_batches(data, rng)
     parts = (Batch(*keras.utils.unpack_x_y_sample_weight(batch)) for batch in batches)
     return (map_arrays(_dense, batch) for batch in parts), count is not None
+
+
+def first_inputs(model: keras.Model, data: Any) -> Any:
+    """The inputs of the first rows of `data`, as the model's call takes them."""
+    if not has_preprocessor(model):
+        return next(stream(data)[0]).x
+    data = as_arrays(data)
+    first = unpack(data) if is_in_memory(data) else next(stream(data)[0])
+    return preprocess(model, first.take(slice(2))).x
 
 
 def sample(
@@ -111,11 +179,16 @@ def sample(
             (kept, cutoff), held = _lowest_draws(kept, rows), rows
         if not finite and seen >= _STREAM_SAMPLES * rows:
             break
-    by_shape = defaultdict(list)
-    for batch, _ in _lowest_draws(kept, rows)[0]:
-        by_shape[tuple(array.shape[1:] for array in batch.arrays)].append(batch)
-    joined = [map_arrays(lambda *parts: np.concatenate(parts), *same) for same in by_shape.values()]
+    joined = by_shape(batch for batch, _ in _lowest_draws(kept, rows)[0])
     return [batch.take(rng.permutation(batch.size)) for batch in joined]
+
+
+def by_shape(batches: Iterable[Batch]) -> list[Batch]:
+    """The same rows, in one batch for each shape met."""
+    alike = defaultdict(list)
+    for batch in batches:
+        alike[batch.row_shapes].append(batch)
+    return [concatenate(same) for same in alike.values()]
 
 
 def _lowest_draws(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_iobox._data import Replayed, evaluate, stream, to_numpy
+from keras_iobox._data import Replayed, evaluate, first_inputs, to_numpy
 from keras_iobox._files.compact import file_size
 from keras_iobox._graph.copying import compile_like
 from keras_iobox._graph.flops import multiplications
@@ -75,15 +75,24 @@ def compare(before: keras.Model, after: keras.Model, data: Any = None) -> Report
     print(iobox.compare(baseline, small, (x_test, y_test)))
     ```
     """
-    import pandas as pd
-
     check_built(before, "before")
     check_built(after, "after")
     models = before, after
     if isinstance(data, Iterator):
         data = Replayed(list(data))
     metrics = [{} if data is None else _evaluate(model, models, data) for model in models]
-    tables = [_layer_table(model, data) for model in models]
+    inputs = None if data is None else first_inputs(before, data)
+    return side_by_side(before, after, metrics, inputs)
+
+
+def side_by_side(
+    before: keras.Model, after: keras.Model, metrics: list[dict[str, float]], inputs: Any
+) -> Report:
+    """The report, given each model's `metrics`. `inputs` is a batch of them, or None."""
+    import pandas as pd
+
+    models = before, after
+    tables = [_layer_table(model, inputs) for model in models]
     if list(tables[0]["type"]) == list(tables[1]["type"]):
         tables[0].index = tables[1].index  # The same architecture, built twice.
     sums = [
@@ -126,15 +135,15 @@ def _file_sizes(model: keras.Model) -> dict[str, int]:
     return {"bytes": file_size(model, ".keras"), ".iobox bytes": file_size(model, ".iobox")}
 
 
-def _layer_table(model: keras.Model, data: Any) -> "pd.DataFrame":
+def _layer_table(model: keras.Model, inputs: Any) -> "pd.DataFrame":
     import pandas as pd
 
     function = as_function(model)
     uses = None
     if function is not None and all(None not in tensor.shape[1:] for tensor in function.inputs):
         uses = multiplications(model, function.input)
-    elif data is not None:
-        uses = multiplications(model, next(stream(data)[0]).x)
+    elif inputs is not None:
+        uses = multiplications(model, inputs)
     kernel_ids = {id(kernel.variable) for kernel in kernels(model)}
     places = walk(model)
     paths = {id(model): model.name, **{id(place.layer): place.path for place in places}}

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_iobox._arguments import check_choice
-from keras_iobox._compress.compress import Compression
+from keras_iobox._compress.result import Compression
 from keras_iobox._data import to_numpy
 from keras_iobox._graph.layers import LayerChoice, as_choice, chosen, kernels
 from keras_iobox._selection.posterior import Posterior

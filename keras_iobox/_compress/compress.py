@@ -1,66 +1,29 @@
-"""The public function, its result and its error."""
+"""The public function: its checks, and the order of the search."""
 
 import math
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
 
 import keras
 import numpy as np
 
 from keras_iobox._arguments import check_between, check_choice, check_integer
 from keras_iobox._compress.data import Data, prepare
-from keras_iobox._compress.judges import (
-    DistanceJudge,
-    Judge,
-    MetricJudge,
-    checked_metrics,
-    has_metrics,
-)
-from keras_iobox._compress.search import Search, sort_kernels
+from keras_iobox._compress.evaluator import Evaluator
+from keras_iobox._compress.metrics import checked_readings
+from keras_iobox._compress.result import Compression, conclude
+from keras_iobox._compress.rows import Rows, reset_states
+from keras_iobox._compress.search import Search, can_shrink, sort_kernels
 from keras_iobox._compress.trials import Trials
-from keras_iobox._compress.widths import Widths, copy
-from keras_iobox._data import stream
+from keras_iobox._compress.widths import Widths
+from keras_iobox._data import to_numpy
+from keras_iobox._graph.equivalence import difference
 from keras_iobox._graph.layers import non_finite
-from keras_iobox._graph.surgery import check_built
+from keras_iobox._graph.surgery import check_built, narrow_copy
 from keras_iobox._pruning.calibration import Calibration
-from keras_iobox._report import Report, compare
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _FEWEST_EPOCHS, _MOST_EPOCHS, _ENOUGH_STEPS = 10, 100, 2000
-
-
-@dataclass(frozen=True, eq=False)
-class Compression:
-    """What `compress` found.
-
-    Attributes:
-        model: The new model, compiled like the original.
-        bytes: The size of its `.iobox` file.
-        monitor: The name of the metric that judged it.
-        baseline: That metric for the original, on the validation data.
-        score: That metric for `model`.
-        report: The two models side by side.
-        trials: A DataFrame of every model tried: its `method`, `parameters`, `bytes`, `score`,
-            `drop` from the baseline, and whether it was `within_budget`.
-        skipped: Why each kernel that was left alone was, by name.
-    """
-
-    model: keras.Model = field(repr=False)
-    bytes: int
-    monitor: str
-    baseline: float
-    score: float
-    report: Report = field(repr=False)
-    trials: "pd.DataFrame" = field(repr=False)
-    skipped: dict[str, str]
-
-
-class BudgetError(ValueError):
-    """No model met the budget. `closest` is the `Compression` that came nearest."""
-
-    closest: Compression
 
 
 def compress(
@@ -79,19 +42,21 @@ def compress(
     """The smallest model within `max_drop`, or the best one within `max_bytes`.
 
     It removes units, rounds the weights that remain, and fine-tunes up to five candidates under
-    `RateAware`. Validation data decides between them. `model` and its frozen layers stay as
-    they are.
+    `RateAware`. Each is judged by what it will lose on new rows, in every compiled metric and
+    every output. `model` and its frozen layers stay as they are. After Ctrl-C, or a failure in
+    the search, it warns and returns the best model so far.
 
     Args:
         model: A trained, compiled model.
         train_data: What `fit` takes: `(x, y)`, `(x, y, sample_weight)`, a dataset or a generator.
         validation_data: The same, best of rows that `model` was not trained on. Without it, a
             shuffled fifth of the arrays is held out, up to 10,000 rows.
-        max_drop: How much worse `monitor` may get, in its own units. By default 0.01 of an
-            accuracy, or 5% of any other metric.
+        max_drop: How much worse `monitor` may get on new rows, in its units. By default 5% of the
+            model's gain over a constant prediction, and at most a point of accuracy or 5% of
+            an error.
         max_bytes: The size of the `.iobox` file, in place of `max_drop`. It is never exceeded.
-        monitor: A compiled metric. By default accuracy, or the loss if the model has no accuracy
-            or several outputs.
+        monitor: The one compiled metric to guard. By default all are guarded, and `max_drop`
+            refers to accuracy, or to the loss if the model has no accuracy or several outputs.
         mode: `"min"` or `"max"`, for a metric whose direction Keras cannot tell.
         epochs: Of fine-tuning, for each candidate. By default 10, or up to 100 on small data.
             With 0 nothing is trained; if there are no labels or the model is not compiled, the
@@ -116,22 +81,40 @@ def compress(
     if epochs is not None:
         check_integer("epochs", epochs, 0)
     skipped = _check_weights(model)
-    data = prepare(train_data, validation_data, fit_options)
+    start = narrow_copy(model)
+    data = prepare(start, train_data, validation_data, fit_options, withhold=max_bytes is None)
+    calibration = Calibration(start, data.train, False, np.random.default_rng(0), "train_data")
+    inputs = calibration.limits.batches(calibration.batches[:1], 4)[0].x
+    _check_copy(model, start, inputs)
+    reset_states(start)
     if epochs is None:
         epochs = min(max(math.ceil(_ENOUGH_STEPS / data.steps), _FEWEST_EPOCHS), _MOST_EPOCHS)
 
-    start = copy(model)
-    calibration = Calibration(start, data.train, False, np.random.default_rng(0), "train_data")
-    judge = _judge(start, data, monitor, mode, trains=epochs > 0)
-    trials = Trials(judge, judge.default_drop if max_drop is None else max_drop, max_bytes, verbose)
-    trials.add("original", start)
-    search = Search(Widths(start, data.train), data, calibration, trials)
+    with _keeping_metrics(model):
+        labelled = _check_labels(start, data, calibration, monitor, trains=epochs > 0)
+        evaluator = Evaluator(start, data, labelled, monitor, mode, max_drop)
+        trials, notes = Trials(evaluator, max_bytes, verbose), []
+        trials.add("original", start)
+        try:
+            _search(start, data, calibration, trials, epochs)
+        except (Exception, KeyboardInterrupt) as error:
+            if len(trials.all) == 1:
+                raise
+            notes.append(f"The search was cut short by {error!r}; this is the best model so far.")
+    return conclude(model, trials, inputs, skipped, notes)
+
+
+def _search(
+    model: keras.Model, data: Data, calibration: Calibration, trials: Trials, epochs: int
+) -> None:
+    if trials.best.within_budget and not can_shrink(model, trials.best.bytes):
+        return
+    search = Search(Widths(model, data.train), data, calibration, trials)
     search.by_rounding(thorough=epochs == 0)
     if epochs:
         search.by_fine_tuning(epochs)
-        if trials.best.method == "rounded":  # Tuning did not pay, as when the model overfits.
+        if trials.best.method != "fine-tuned":  # Tuning did not pay, as when the model overfits.
             search.by_rounding(thorough=True)
-    return _conclude(model, trials, data, skipped)
 
 
 def _check_budget(max_drop: float | None, max_bytes: int | None) -> None:
@@ -162,44 +145,39 @@ def _check_weights(model: keras.Model) -> dict[str, str]:
     return skipped
 
 
-def _judge(model: keras.Model, data: Data, monitor: str | None, mode: str, trains: bool) -> Judge:
-    if has_metrics(model, data.validation):
-        judge = MetricJudge(model, data, monitor, mode)
-        if trains:
-            first = next(stream(data.train)[0]).take(slice(2))
-            checked_metrics(model, first.as_tuple(), "train_data")
-        return judge
-    if trains or monitor not in (None, "distance"):
+def _check_copy(model: keras.Model, copy: keras.Model, inputs: Any) -> None:
+    if problem := difference(model, copy, inputs):
+        raise ValueError(
+            f"`compress` works on copies, but a copy of the model {model.name!r} is not the same: "
+            f"{problem}. A saved file would differ too. Look for a custom layer whose "
+            "`get_config` leaves out a setting, or that keeps values outside its weights."
+        )
+
+
+def _check_labels(
+    model: keras.Model, data: Data, calibration: Calibration, monitor: str | None, trains: bool
+) -> bool:
+    """Whether `evaluate` can score the model: it is compiled, and has labels if it needs any."""
+    labelled = model.compiled and (model.loss is None or data.validation[0].y is not None)
+    if not labelled and (trains or monitor not in (None, "distance")):
         cause = "the data has no labels" if model.compiled else "the model is not compiled"
         raise ValueError(
             f"Fine-tuning and `monitor` need a compiled model and labelled data, but {cause}. "
             "Call `compile(loss=..., metrics=...)` and pass `(x, y)`, or pass `epochs=0`."
         )
-    rng = np.random.default_rng(0)
-    return DistanceJudge(model, Calibration(model, data.validation, False, rng, "validation_data"))
+    if trains:
+        first = calibration.limits.batches(calibration.batches[:1], 4)[0]
+        for batch in (first, *calibration.gaps):
+            checked_readings(model, Rows([batch]), "train_data")
+    return labelled
 
 
-def _conclude(model: keras.Model, trials: Trials, data: Data, skipped: dict) -> Compression:
-    import pandas as pd
-
-    best, small, judge = trials.best, trials.best_model(), trials.judge
-    report = compare(model, small, data.validation if isinstance(judge, MetricJudge) else None)
-    table = pd.DataFrame(trials.all)
-    result = Compression(
-        small, best.bytes, judge.monitor, judge.baseline, best.score, report, table, skipped
-    )
-    summary = (
-        f"{best.bytes:,} bytes, with {judge.monitor} {best.score:.4g} against the original's "
-        f"{judge.baseline:.4g}"
-    )
-    if not best.within_budget:
-        left = "".join(f"\n  Left alone: {name}: {reason}" for name, reason in skipped.items())
-        error = BudgetError(
-            f"No model fits in max_bytes={trials.max_bytes:,}. The closest has {summary}, and is "
-            f"this error's `closest`. Allow more bytes.{left}"
-        )
-        error.closest = result
-        raise error
-    if trials.verbose:
-        print(f"Kept {summary}" + f"; left {len(skipped)} kernels alone" * bool(skipped))
-    return result
+@contextmanager
+def _keeping_metrics(model: keras.Model) -> Iterator[None]:
+    """Copies are compiled with the user's own metric objects."""
+    states = [(variable, to_numpy(variable)) for variable in model.metrics_variables]
+    try:
+        yield
+    finally:
+        for variable, values in states:
+            variable.assign(values)

@@ -1,7 +1,7 @@
-"""The user's data, in a form that can be read again and again."""
+"""The user's data: rows to train on, and rows that the search never trains on."""
 
+import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,30 +9,98 @@ import keras
 import numpy as np
 
 from keras_iobox._arguments import check_integer
-from keras_iobox._data import Replayed, batch_count, is_in_memory, map_arrays, stream, unpack
+from keras_iobox._compress.sources import Source, is_stateful, row_count, take
+from keras_iobox._data import (
+    Batch,
+    as_arrays,
+    by_shape,
+    concatenate,
+    fixed_batch_size,
+    has_preprocessor,
+    is_in_memory,
+    sample,
+)
+from keras_iobox._pruning.calibration import Limits, blaming, measure_limits
 
 _FIT_OPTIONS = ("batch_size", "steps_per_epoch", "validation_steps", "class_weight")
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 10_000
-# A source of unknown length that goes beyond either of these is taken to be endless.
-_MOST_BATCHES, _MOST_BYTES = 20_000, 2**31
+_VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.2, 10_000
+# Beyond this much validation data, an even sample of it is used.
+_MOST_VALIDATION_BYTES = 2**31
+# With this many rows, a drop of a point of accuracy is about three standard errors.
+_ENOUGH_ROWS = 4096
+# The most training rows to withhold in their place: a share, and a number for large models.
+_WITHHELD_SHARE, _WITHHELD_ROWS = 0.25, 512
 
 
 @dataclass(frozen=True)
 class Data:
-    """`steps` is the number of batches in an epoch, and `fit_options` go to each `fit`."""
+    """Everything here is preprocessed, so that the model's call takes it.
+
+    Attributes:
+        train: What `fit` gets, with `fit_options`, for `steps` batches an epoch.
+        validation: The validation rows, in one batch for each shape.
+        withheld: Rows that were taken out of `train`, likewise.
+        limits: How many rows the model can take at a time.
+    """
 
     train: Any
-    validation: Any
     steps: int
     fit_options: dict[str, Any]
+    validation: list[Batch]
+    withheld: list[Batch]
+    limits: Limits
 
-    @property
-    def batch_size(self) -> int | None:
-        """For validation; datasets come in batches already."""
-        return self.fit_options.get("batch_size") if is_in_memory(self.validation) else None
+    def validation_sample(self, rows: int) -> list[Batch]:
+        """About that many validation rows, at most."""
+        share = max(rows, 0) / sum(part.size for part in self.validation)
+        parts = (part.take(slice(math.ceil(share * part.size))) for part in self.validation)
+        return [part for part in parts if part.size]
+
+    def unseen(self) -> list[Batch]:
+        """A sample of inputs that the search does not train on, in one batch for each shape."""
+        room = self.limits.rows - sum(part.size for part in self.withheld)
+        parts = [*self.withheld, *self.validation_sample(room)]
+        weighted = all(part.sample_weight is not None for part in parts)
+        return by_shape(
+            Batch(part.x, None, part.sample_weight if weighted else None) for part in parts
+        )
 
 
-def prepare(train: Any, validation: Any, options: dict[str, Any]) -> Data:
+def prepare(
+    model: keras.Model, train: Any, validation: Any, options: dict[str, Any], withhold: bool
+) -> Data:
+    """With `withhold`, training rows are set aside to make up for too few validation rows."""
+    options = _checked(options)
+    if isinstance(validation, list) and type(train) is tuple and len(train) > 1:
+        validation = tuple(validation)  # `fit` takes `[x, y]` here too.
+    if has_preprocessor(model):
+        train, validation = as_arrays(train), as_arrays(validation)
+    if validation is None:
+        train, validation = _split(model, train)
+    if is_in_memory(train):
+        usual = int(np.clip(row_count(train, "train_data") // 256 // 32 * 32, 32, 128))
+        options.setdefault("batch_size", fixed_batch_size(model) or usual)
+    batch_size = options.pop("batch_size", None)
+
+    steps = options.pop("steps_per_epoch", None)
+    source = Source(model, train, "train_data", batch_size, steps, "steps_per_epoch")
+    with blaming("train_data", model):
+        limits = measure_limits(model, next(source.batches()))
+    steps = options.pop("validation_steps", None)
+    checks = Source(model, validation, "validation_data", batch_size, steps, "validation_steps")
+    with blaming("validation_data", model):
+        rows = _validation_rows(checks, in_order=is_stateful(model))
+
+    missing = _ENOUGH_ROWS - sum(part.size for part in rows)
+    withheld = []
+    if withhold and missing > 0 and not is_stateful(model):
+        most = min(missing, max(limits.rows, _WITHHELD_ROWS))
+        withheld = source.withhold(most, _WITHHELD_SHARE)
+    train, own_options = source.for_fit()
+    return Data(train, source.steps, options | own_options, rows, withheld, limits)
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
     if unknown := sorted(set(options) - set(_FIT_OPTIONS)):
         raise TypeError(
             f"`compress` got the unknown argument {unknown[0]!r}. "
@@ -41,77 +109,29 @@ def prepare(train: Any, validation: Any, options: dict[str, Any]) -> Data:
     options = {name: value for name, value in options.items() if value is not None}
     for name in set(options) - {"class_weight"}:
         check_integer(name, options[name], 1)
-    if validation is None:
-        train, validation = _hold_out(train)
-    elif isinstance(validation, list) and unpack(train).y is not None:
-        validation = tuple(validation)  # `fit` takes `[x, y]` here too.
-    steps = options.pop("validation_steps", None)
-    validation = _repeatable(validation, "validation_data", steps, "validation_steps")
-    steps = options.pop("steps_per_epoch", None)
-    if is_in_memory(train):
-        rows = _rows(train)
-        options.setdefault("batch_size", int(np.clip(rows // 256 // 32 * 32, 32, 128)))
-        batches = math.ceil(rows / options["batch_size"])
-    else:
-        options |= {
-            "shuffle": isinstance(train, keras.utils.PyDataset | Iterator),
-            "batch_size": None,
-        }
-        if not steps or isinstance(train, Iterator):
-            train = _repeatable(train, "train_data", steps, "steps_per_epoch")
-        batches = batch_count(train) or steps
-    if steps and batches and steps <= batches:
-        options["steps_per_epoch"] = batches = steps
-    return Data(train, validation, batches, options)
+    return options
 
 
-def _rows(data: Any) -> int:
-    sizes = {array.shape[0] for array in unpack(data).arrays}
-    if len(sizes) != 1 or 0 in sizes:
-        raise ValueError(
-            "The arrays of `train_data` must all have the same number of rows, and at least one. "
-            f"Received: arrays of {sorted(sizes)} rows"
-        )
-    return sizes.pop()
-
-
-def _hold_out(data: Any) -> tuple[Any, Any]:
+def _split(model: keras.Model, data: Any) -> tuple[Any, Any]:
+    """Training and validation rows. A stateful model's stay in order, in whole batches."""
     if not is_in_memory(data):
         raise ValueError(
             "Rows can be held out only from arrays, such as `(x, y)`, and `train_data` is a "
             f"{type(data).__name__}. Pass `validation_data=` too."
         )
-    order = np.random.default_rng(0).permutation(_rows(data))
-    held = min(math.ceil(_HELD_OUT_SHARE * len(order)), _MOST_HELD_OUT)
-
-    def take(rows: np.ndarray, array: Any) -> Any:
-        if hasattr(array, "iloc"):
-            return array.iloc[rows]
-        return (array.tocsr() if hasattr(array, "tocsr") else keras.ops.convert_to_numpy(array))[
-            rows
-        ]
-
-    def part(rows: np.ndarray) -> Any:
-        return map_arrays(lambda array: take(rows, array), unpack(data)).as_tuple()
-
-    return part(order[held:]), part(order[:held])
+    count, multiple = row_count(data, "train_data"), fixed_batch_size(model) or 1
+    held = min(_VALIDATION_SHARE * count, _MOST_VALIDATION_ROWS)
+    held = math.ceil(held / multiple) * multiple
+    if is_stateful(model):
+        return take(data, np.arange(count - held)), take(data, np.arange(count - held, count))
+    order = np.random.default_rng(0).permutation(count)
+    return take(data, order[held:]), take(data, order[:held])
 
 
-def _repeatable(data: Any, name: str, steps: int | None, steps_name: str) -> Any:
-    """`data` if its length is known, or else a list of its batches: all, or the first `steps`."""
-    if is_in_memory(data) or not (steps or isinstance(data, Iterator) or not batch_count(data)):
-        return data
-    kept, size = [], 0
-    for batch in stream(data)[0]:
-        kept.append(batch.as_tuple())
-        size += sum(array.nbytes for array in batch.arrays)
-        if len(kept) == steps:
-            break
-        if not steps and (len(kept) > _MOST_BATCHES or size > _MOST_BYTES):
-            raise ValueError(
-                f"`{name}` has no known length, and had not ended after {len(kept):,} batches. "
-                f"Pass `{steps_name}=`."
-            )
-    if not kept:
-        raise ValueError(f"`{name}` gave no batches. Pass data that has not been used up.")
-    return Replayed(kept)
+def _validation_rows(source: Source, in_order: bool) -> list[Batch]:
+    batches = source.epoch()
+    if in_order:
+        return [concatenate(batches)]
+    first = next(batches)
+    most = _MOST_VALIDATION_BYTES * first.size // sum(array.nbytes for array in first.arrays)
+    return sample(itertools.chain([first], batches), True, most, np.random.default_rng(0))

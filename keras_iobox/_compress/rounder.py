@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from keras_iobox._data import Batch, rebatch, to_numpy, to_tensors
+from keras_iobox._data import Batch, to_numpy, to_tensors
 from keras_iobox._graph.layers import Kernel, own_weights, walk
 from keras_iobox._graph.layers import kernels as all_kernels
 from keras_iobox._graph.plain_rules import channel_axis
@@ -67,6 +67,9 @@ class Rounder:
                 continue
             widest = _WIDEST_KERNEL_STEP if index < self._kernels else _WIDEST_VECTOR_STEP
             mean = float(curvature.mean())
+            if not variable.constraint and rounding.needs_floats(values, mean, price):
+                variable.assign(rounding.round_as_floats(values, curvature, price))
+                continue
             if (gram := self._grams.get(id(variable))) is not None and mean:
                 matrix = values.reshape(len(gram), -1)
                 levels, step = rounding.round_with_feedback(matrix, mean * gram, price, widest)
@@ -79,7 +82,7 @@ def _curvatures(
     model: keras.Model, variables: list[keras.Variable], calibration: Calibration
 ) -> list[np.ndarray]:
     """The diagonal of the outputs' Gauss-Newton matrix, from random projections."""
-    batches = rebatch(calibration.batches, _ROWS_A_DRAW)[:_DRAWS]
+    batches = calibration.limits.batches(calibration.batches, _ROWS_A_DRAW)[:_DRAWS]
     batches *= math.ceil(_DRAWS / len(batches))
     rng = np.random.default_rng(0)
     sums = [np.zeros(variable.shape, np.float32) for variable in variables]

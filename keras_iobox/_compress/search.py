@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +11,16 @@ import keras
 import numpy as np
 
 from keras_iobox._compress.data import Data
+from keras_iobox._compress.guards import Guard
 from keras_iobox._compress.rounder import Rounder, vectors
-from keras_iobox._compress.trials import Trial, Trials
-from keras_iobox._compress.widths import Widths, copy
+from keras_iobox._compress.rows import method, reset_states
+from keras_iobox._compress.trials import ONE_SIZE, Trial, Trials
+from keras_iobox._compress.widths import Widths
 from keras_iobox._data import to_numpy, unpack
 from keras_iobox._files.compact import file_size
 from keras_iobox._graph.copying import compile_like
 from keras_iobox._graph.layers import Kernel, kernels
+from keras_iobox._graph.surgery import narrow_copy
 from keras_iobox._methods.rate import rms
 from keras_iobox._pruning.calibration import Calibration
 from keras_iobox._training.hold import can_be_tied
@@ -47,8 +51,17 @@ def sort_kernels(model: keras.Model) -> tuple[list[Kernel], dict[str, str]]:
     return usable, skipped
 
 
-def _last_true(holds: Callable[[float], bool], start: float, reach: int, halvings: int) -> float:
-    """Search by factors of four, then by bisection, for where `holds` turns false as x grows."""
+def _last_true(
+    holds: Callable[[float], bool],
+    start: float,
+    reach: int,
+    halvings: int,
+    alike: Callable[[float, float], bool],
+) -> float:
+    """Search by factors of four, then by bisection, for where `holds` turns false as x grows.
+
+    Bisection ends early if its two ends are `alike`.
+    """
     low = high = start
     upward = holds(start)
     for _ in range(reach):
@@ -58,6 +71,8 @@ def _last_true(holds: Callable[[float], bool], start: float, reach: int, halving
     else:
         return high if upward else low
     for _ in range(halvings):
+        if alike(low, high):
+            break
         middle = math.sqrt(low * high)
         low, high = (middle, high) if holds(middle) else (low, middle)
     return low
@@ -70,6 +85,7 @@ class Search:
         self._widths, self._data, self._calibration = widths, data, calibration
         self._trials, self._max_bytes = trials, trials.max_bytes
         self._error = 0.01
+        self._rounded: dict[int, dict[float, Trial]] = defaultdict(dict)
         self._spare_bytes = 0.0
 
     def by_rounding(self, thorough: bool) -> None:
@@ -95,20 +111,24 @@ class Search:
 
     def _round(self, rung: int, halvings: int) -> tuple:
         """Find the price of a bit that just meets the budget. Gives the best rank reached."""
-        model, found = self._widths.build(rung), []
+        model, found = self._widths.build(rung), self._rounded[rung]
         rounder = Rounder(model, sort_kernels(model)[0], vectors(model), self._calibration)
 
         def is_cautious(error: float) -> bool:
-            rounder.round(error / rounder.count)
-            found.append(trial := self._trials.add("rounded", model))
-            return trial.within_budget != bool(self._max_bytes)
+            if error not in found:
+                rounder.round(error / rounder.count)
+                found[error] = self._trials.add("rounded", model)
+            return found[error].within_budget != bool(self._max_bytes)
+
+        def of_one_size(fine: float, coarse: float) -> bool:
+            return found[fine].bytes <= ONE_SIZE * found[coarse].bytes
 
         # If narrowing has used up the budget for the metric, no finer rounding will help.
         reach = 4 if rung and not self._max_bytes else 10
-        error = _last_true(is_cautious, self._error, reach, halvings)
-        if any(trial.within_budget for trial in found):
+        error = _last_true(is_cautious, self._error, reach, halvings, of_one_size)
+        if any(trial.within_budget for trial in found.values()):
             self._error = error
-        return min(map(self._trials.rank, found))
+        return min(map(self._trials.rank, found.values()))
 
     def by_fine_tuning(self, epochs: int) -> None:
         if self._max_bytes:
@@ -145,7 +165,7 @@ class Search:
             rung = self._rung(size, math.sqrt(_SPARSE * _DENSE))
             found = {b: trial for b in choices if (trial := self._tune(rung, size, epochs, b))}
             if found:
-                choices, trained = [min(found, key=lambda b: found[b].drop)], trained + 1
+                choices, trained = [min(found, key=lambda b: found[b].riskiest.risk)], trained + 1
             if within := [trial.bytes for trial in found.values() if trial.within_budget]:
                 enough = min(size, *within)
             else:
@@ -167,7 +187,8 @@ class Search:
         rate = boldness * share * rms(weights) * 2 ** (1 - max(bits, 1))
         if not self._fit(model, usable, bits, rate, epochs):
             return None
-        model = copy(model)
+        reset_states(model)
+        model = narrow_copy(model)
         compile_like(model, self._widths.model)
         rounder = Rounder(model, [], vectors(model), self._calibration)
         for coarser in (1, 4, 16, 64):
@@ -188,7 +209,8 @@ class Search:
         )
         # A long memory averages out the noise of rounding, if the fit is long enough to afford it.
         momentum = min(max(1 - 100 / steps, 0.9), 0.97)
-        compile_like(model, model, optimizer=keras.optimizers.Adam(schedule, momentum))
+        balance = balanced_loss_weights(model, self._trials.evaluator.guards)
+        compile_like(model, model, optimizer=keras.optimizers.Adam(schedule, momentum), **balance)
         owners = {id(kernel.place.owner) for kernel in usable}
         stage = RateAware(
             bits,
@@ -207,8 +229,29 @@ class Search:
         options = {"sample_weight": sample_weight, "verbose": 0, **self._data.fit_options}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The loss is not finite")
-            history = model.fit(x, y, epochs=epochs, callbacks=callbacks, **options).history
+            fit = method(model, "fit")
+            history = fit(x, y, epochs=epochs, callbacks=callbacks, **options).history
         return stage.result is not None and bool(np.isfinite(history.get("loss", 0)).all())
+
+
+def balanced_loss_weights(model: keras.Model, guards: list[Guard]) -> dict[str, Any]:
+    """The `compile` argument under which each output's loss counts by the share of its budget."""
+    own = {g.output: g for g in guards if g.metric == f"{g.output}_loss" and g.gain > 0}
+    total = next((guard.gain for guard in guards if guard.metric == "loss"), math.nan)
+    named = isinstance(model.loss, dict)
+    names = list(model.loss) if named else getattr(model, "output_names", None) or []
+    if len(names) < 2 or set(names) != set(own) or not total > 0:
+        return {}
+    # Together they gain as much as before, so that regularizers keep their strength.
+    scale = total / sum(guard.gain / guard.allowed for guard in own.values())
+    weights = {name: scale / own[name].allowed for name in names}
+    return {"loss_weights": weights if named else list(weights.values())}
+
+
+def can_shrink(model: keras.Model, size: int) -> bool:
+    """Whether the weights that may change take up more than a trifle of a file of `size` bytes."""
+    variables = [*(kernel.variable for kernel in sort_kernels(model)[0]), *vectors(model)]
+    return ONE_SIZE * (size - sum(4 * math.prod(v.shape) for v in variables)) < size
 
 
 def _bytes_beside(model: keras.Model) -> float:

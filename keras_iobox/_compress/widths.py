@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_iobox._data import to_numpy
-from keras_iobox._graph.surgery import is_plain_graph, remove_dead_units, whole_copy
+from keras_iobox._graph.surgery import is_plain_graph, narrow_copy
 from keras_iobox._pruning.eligible import NothingToPrune
 from keras_iobox._pruning.pruner import Pruner, Recipe
 from keras_iobox._pruning.refit import Changes
@@ -16,12 +16,6 @@ from keras_iobox._training.hold import constrained
 
 # Each rung keeps this share of the removable parameters of the one before.
 _RATIO, _RUNGS = 0.75, 18
-_METHODS = ("fit", "train_step", "evaluate", "test_step", "predict", "predict_step", "compute_loss")
-
-
-def copy(model: keras.Model) -> keras.Model:
-    """A compiled copy, with no dead units unless the model's class adds to its graph."""
-    return remove_dead_units(model) if is_plain_graph(model, _METHODS) else whole_copy(model)
 
 
 class Widths:
@@ -32,7 +26,7 @@ class Widths:
         self._refits: dict[int, tuple[Changes, float]] = {0: ({}, 0.0)}
         self._removed: list[np.ndarray] = []
         self._parameters = [float(model.count_params())]
-        if not is_plain_graph(model, _METHODS):
+        if not is_plain_graph(model):
             return
         recipe = Recipe(None, Budget(of="parameters"), None, True, 0)
         try:
@@ -63,7 +57,8 @@ class Widths:
         originals = [(variable, to_numpy(variable)) for variable, _ in changes]
         for variable, values in changes:
             variable.assign(constrained(variable, values) if variable.constraint else values)
-        narrow = copy(self.model)
-        for variable, values in originals:
-            variable.assign(values)
-        return narrow
+        try:
+            return narrow_copy(self.model)
+        finally:
+            for variable, values in originals:
+                variable.assign(values)

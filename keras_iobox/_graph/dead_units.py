@@ -1,14 +1,18 @@
 """Finding the units that cannot change a model's outputs."""
 
-import keras
+import functools
+from typing import Any
+
 import numpy as np
 
-from keras_iobox._data import to_numpy
+from keras_iobox._data import to_numpy, to_tensors
+from keras_iobox._graph.equivalence import probe_inputs, without_noise
 from keras_iobox._graph.probes import inference, record
 from keras_iobox._graph.readers import Reader
 from keras_iobox._graph.units import Units
 
-_PROBE_SIZE = 96  # For axes of unknown length; large enough for a deep CNN's poolings.
+# BatchNormalization's moving statistics only approach a constant channel's own.
+_TRAINING_ERROR = 1e-3
 
 
 def find_dead(units: Units) -> tuple[np.ndarray, dict[int, np.ndarray]]:
@@ -33,25 +37,27 @@ def _absorbable_constants(units: Units) -> dict[Reader, np.ndarray]:
     readers = [r for r in units.readers if len(r.steps) == 1 and units.constant[r.slots].any()]
     if not readers:
         return {}
-    graph = units.graph
-    probe = {
-        value: keras.ops.convert_to_tensor(
-            np.zeros(
-                [value.shape[0] or 1, *(size or _PROBE_SIZE for size in value.shape[1:])],
-                str if value.dtype == "string" else np.float32,
-            ),
-            value.dtype,
-        )
-        for value in graph.inputs
-    }
-    with inference():
-        seen = record([reader.tap for reader in readers], lambda: graph.finish(probe))
+    model = units.model
+    if (inputs := probe_inputs(model)) is None:
+        return {}
+
+    def received(training: bool, dropped: bool) -> list[list[Any]]:
+        run = functools.partial(model, to_tensors(inputs), training=training)
+        with inference(), without_noise(model, dropped):
+            return record([reader.tap for reader in readers], run)
+
+    # A constant must be the same one in training, whatever dropout does to it.
+    runs = [received(False, False), received(True, False), received(False, True)]
     # Padding can make a constant depend on the input's size; a zero stays zero at any size.
-    fixed_size = all(None not in value.shape[1:] for value in graph.inputs)
+    fixed_size = all(None not in value.shape[1:] for value in units.graph.inputs)
     constants = {}
-    for reader, (inputs,) in zip(readers, seen, strict=True):
-        rows = reader.rows(to_numpy(inputs))
-        uniform = np.isclose(rows, rows[0], rtol=1e-6, atol=0).all(axis=0)
-        absorbable = uniform & ((rows[0] == 0) | (reader.absorbs_constants and fixed_size))
-        constants[reader] = np.where(units.constant[reader.slots] & absorbable, rows[0], np.nan)
+    for reader, *calls in zip(readers, *runs, strict=True):
+        usual, training, dropped = (reader.rows(to_numpy(tensor)) for (tensor,) in calls)
+        value = usual[0]
+        uniform = np.isclose([usual, dropped], value, rtol=1e-6, atol=0).all(axis=(0, 1))
+        uniform &= np.isclose(training, value, rtol=_TRAINING_ERROR, atol=_TRAINING_ERROR).all(
+            axis=0
+        )
+        absorbable = uniform & ((value == 0) | (reader.absorbs_constants and fixed_size))
+        constants[reader] = np.where(units.constant[reader.slots] & absorbable, value, np.nan)
     return constants

@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from keras_iobox._data import fixed_batch_size
 from keras_iobox._graph.layers import Kernel, kernels
 from keras_iobox._graph.probes import on_call, together
 
@@ -37,13 +38,18 @@ def multiplications(model: keras.Model, inputs: Any) -> dict[int, float]:
         layer = kernel.place.owner
         by_layer.setdefault(id(layer), (layer, []))[1].append(kernel)
     steps: dict[int, int] = {}
+    rows = fixed_batch_size(model) or 1
+
+    def sizes(tensor: Any) -> tuple:
+        """Splitting text hides the number of rows, and may leave the length open."""
+        return tuple(size or (math.nan if axis else rows) for axis, size in enumerate(tensor.shape))
 
     def count(layer: Any, own: list[Kernel], call: Any, *args: Any, **kwargs: Any) -> Any:
         outputs = call(*args, **kwargs)
         names = ("query", "value") if isinstance(layer, _ATTENTION) else ()
         given = [*args, *(kwargs[name] for name in names[len(args) :]), *kwargs.values()]
-        shapes = [tuple(t.shape) for t in keras.tree.flatten(given) if hasattr(t, "shape")]
-        result = tuple(keras.tree.flatten(outputs)[0].shape)
+        shapes = [sizes(t) for t in keras.tree.flatten(given) if hasattr(t, "shape")]
+        result = sizes(keras.tree.flatten(outputs)[0])
         for kernel in own:
             repeats = math.prod(steps.get(id(place.layer), 1) for place in kernel.place.parents)
             uses[id(kernel.variable)] += _uses(layer, kernel, shapes, result) * repeats
@@ -69,12 +75,15 @@ def multiplications(model: keras.Model, inputs: Any) -> dict[int, float]:
         *(on_call(layer, functools.partial(count, layer, own)) for layer, own in by_layer.values()),
         *(on_call(layer, functools.partial(distribute, layer)) for layer in wrappers.values()),
     ]
-    specs = keras.tree.map_structure(
-        lambda t: keras.KerasTensor((1, *t.shape[1:]), t.dtype), inputs
-    )
+
+    def spec(tensor: Any) -> keras.KerasTensor:
+        is_text = getattr(tensor.dtype, "kind", "") in ("O", "S", "U")
+        return keras.KerasTensor((rows, *tensor.shape[1:]), "string" if is_text else tensor.dtype)
+
+    specs = keras.tree.map_structure(spec, inputs)
     with together(probes):
         _Traced(run).compute_output_spec(specs)
-    return dict(uses)
+    return {key: count / rows for key, count in uses.items()}
 
 
 def _uses(layer: Any, kernel: Kernel, inputs: list[tuple], output: tuple) -> float:

@@ -24,7 +24,9 @@ _ELEMENTWISE_OPS = """Abs Absolute Add Cast Celu Clip Cos Divide Elu Erf Exp Gel
 
 
 def _of_each_rank(*names: str) -> list[type]:
-    return [getattr(layers, f"{name}{rank}D") for name in names for rank in (1, 2, 3)]
+    """Those that this version of Keras has."""
+    classes = (f"{name}{rank}D" for name in names for rank in (1, 2, 3))
+    return [getattr(layers, name) for name in classes if hasattr(layers, name)]
 
 
 def channel_axis(layer: Any) -> int:
@@ -43,7 +45,6 @@ def check_activation(layer: Any, flow: Flow, slots: np.ndarray) -> None:
     layers.ActivityRegularization,
     layers.ELU,
     layers.GaussianDropout,
-    layers.GaussianNoise,
     layers.Identity,
     layers.LeakyReLU,
     layers.ReLU,
@@ -51,6 +52,12 @@ def check_activation(layer: Any, flow: Flow, slots: np.ndarray) -> None:
 def _unchanged(layer: Any, flow: Flow) -> None:
     if channels := flow.channels():
         flow.output(*channels)
+
+
+@rule(layers.GaussianNoise)
+def _noise(layer: Any, flow: Flow) -> None:
+    if channels := flow.channels():
+        flow.output(flow.remark(channels.slots, False), channels.axis)
 
 
 @rule(Entry)
@@ -74,7 +81,9 @@ def _dropout(layer: Any, flow: Flow) -> None:
         noise_shape = layer.noise_shape or ()
         if len(noise_shape) >= -channels.axis and noise_shape[channels.axis] not in (None, 1):
             flow.pin(channels.slots, f"the noise_shape of {flow.label} fixes the width")
-        flow.output(*channels)
+        # AlphaDropout does not drop to zero, so no value passes it unchanged.
+        constant = flow.is_constant(channels.slots) & (not isinstance(layer, layers.AlphaDropout))
+        flow.output(flow.remark(channels.slots, constant), channels.axis)
 
 
 @rule(
@@ -119,7 +128,9 @@ def _elementwise(operation: Any, flow: Flow) -> None:
             flow.pin(channels.slots, f"{flow.label} broadcasts it")
         return
     slots, axis = wide[0]
-    constant = np.ones(len(slots), bool)
+    # Under a mask, a merge layer leaves out the padded positions of an input.
+    masks = keras.tree.flatten(flow.step.kwargs.get("mask"))
+    constant = np.full(len(slots), all(mask is None for mask in masks))
     for leaf in leaves:
         spans = len(leaf.shape) >= -axis and leaf.shape[axis] != 1
         if isinstance(leaf, Value) and spans:

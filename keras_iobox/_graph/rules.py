@@ -7,7 +7,7 @@ import keras
 
 from keras_iobox._graph.flow import Flow, Ledger
 from keras_iobox._graph.graph import Graph
-from keras_iobox._graph.layers import unsupported
+from keras_iobox._graph.layers import unsupported, walk
 
 Rule: TypeAlias = Callable[[Any, Flow], None]
 
@@ -68,7 +68,7 @@ def follow(graph: Graph) -> Ledger:
     opaque_weights = {}
     for step in graph.steps:
         flow, operation = Flow(ledger, step), step.operation
-        function, problem = rule_for(operation), unsupported(operation)
+        function, problem = rule_for(operation), _unsupported_part(operation)
         if function is not None and problem is None:
             function(operation, flow)
             reason = f"{flow.label} needs its full width"
@@ -91,6 +91,11 @@ def follow(graph: Graph) -> Ledger:
         if id(carried.variable) in opaque_weights
     ]
     return ledger
+
+
+def _unsupported_part(operation: Any) -> str | None:
+    inner = [place.layer for place in walk(operation)] if isinstance(operation, keras.Layer) else []
+    return next(filter(None, map(unsupported, [operation, *inner])), None)
 
 
 def _no_rule(operation: Any) -> str:

@@ -1,23 +1,31 @@
 """Building a narrower copy of a model."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_iobox._data import to_numpy
-from keras_iobox._graph.copying import compile_like, custom_objects
+from keras_iobox._graph.copying import (
+    built_layer,
+    check_independent,
+    compile_like,
+    copy_state,
+    copying,
+    fresh_layer,
+)
 from keras_iobox._graph.dead_units import find_dead
+from keras_iobox._graph.equivalence import difference, probe_inputs
 from keras_iobox._graph.graph import entering
-from keras_iobox._graph.layers import own_weights, walk
-from keras_iobox._graph.probes import together
+from keras_iobox._graph.layers import walk
 from keras_iobox._graph.rules import rule_for
 from keras_iobox._graph.units import Units
 from keras_iobox._keras_internals import as_function, replaced
 
+# A class that overrides one of these is more than its graph.
+_METHODS = """compile compute_loss compute_metrics evaluate fit predict predict_step test_step
+    train_step""".split()  # noqa: SIM905
 _ONE_KERNEL = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
 
 
@@ -29,6 +37,10 @@ def remove_dead_units(model: keras.Model) -> keras.Model:
     tool. Names, dtypes, frozen flags, regularizers and constraints carry over, and the copy is
     compiled like the original, with a fresh optimizer. `model` is left as it is.
 
+    Raises:
+        ValueError: If the copy's outputs for some random inputs are not the original's, in
+            inference or in training.
+
     Example:
 
     ```python
@@ -37,65 +49,44 @@ def remove_dead_units(model: keras.Model) -> keras.Model:
     ```
     """
     check_built(model)
-    if not is_plain_graph(model, ("predict", "predict_step")):
+    if not is_plain_graph(model):
         warnings.warn(
             f"The inside of the subclassed model {model.name!r} cannot be followed, so its copy "
             "keeps every unit. Build it with the Sequential or Functional API instead, or take "
             "its graph with `keras.Model(model.input, model.output)` if it has one.",
             stacklevel=2,
         )
-        return whole_copy(model)
-    units = Units(model)
-    surgeon = _Surgeon(units, *find_dead(units))
-    with _copying(model):
-        small = surgeon.rebuild(model, model.inputs)
-    if not model.trainable:
-        small.trainable = False
-    surgeon.copy_weights()
-    if model.compiled:
-        compile_like(small, model)
+    small = narrow_copy(model)
+    inputs = probe_inputs(model) if getattr(model, "inputs", None) else None
+    for training in () if inputs is None else (False, True):
+        if problem := difference(model, small, inputs, training):
+            raise ValueError(
+                f"The narrow copy of the model {model.name!r} is not the same: {problem}. Look for "
+                "a custom layer whose `get_config` leaves out a setting, or for a mistake in a "
+                "rule that was given to `register_rule`."
+            )
     return small
 
 
-def is_plain_graph(model: keras.Model, methods: Iterable[str]) -> bool:
-    """Whether a model rebuilt from the graph alone would have the same `methods`."""
-    stock = (getattr(type(model), name) is getattr(keras.Model, name) for name in methods)
+def is_plain_graph(model: keras.Model) -> bool:
+    """Whether a model rebuilt from the graph alone would train and predict alike."""
+    stock = (getattr(type(model), name) is getattr(keras.Model, name) for name in _METHODS)
     return as_function(model) is not None and all(stock)
 
 
-def whole_copy(model: keras.Model) -> keras.Model:
-    """A copy of the same class and widths, compiled alike."""
-    with _copying(model):
-        config = keras.saving.serialize_keras_object(model)
-        twin = keras.saving.deserialize_keras_object(config, safe_mode=False)
-    _copy_state(model, twin, to_numpy)
+def narrow_copy(model: keras.Model) -> keras.Model:
+    """A copy that is compiled alike, and has no dead units if the model is a plain graph."""
+    if is_plain_graph(model):
+        units = Units(model)
+        small = _Surgeon(units, *find_dead(units)).copy(model)
+    else:
+        with copying(model):
+            small = built_layer(model)
+        copy_state(model, small)
+    check_independent(model, small)
     if model.compiled:
-        compile_like(twin, model)
-    return twin
-
-
-@contextmanager
-def _copying(model: keras.Model) -> Iterator[None]:
-    nested = [place.layer for place in walk(model) if isinstance(place.layer, keras.Model)]
-    # Left to itself, Keras would compile from a config and allocate optimizer state.
-    uncompiled = together(replaced(part, "compiled", False) for part in (model, *nested))
-    with keras.saving.custom_object_scope(custom_objects(model)), uncompiled:
-        yield
-
-
-def _copy_state(
-    layer: keras.Layer, twin: keras.Layer, read: Callable[[keras.Variable], np.ndarray]
-) -> None:
-    inner = zip(walk(layer), walk(twin), strict=True)
-    for old, new in [(layer, twin), *((old.layer, new.layer) for old, new in inner)]:
-        if new.trainable != old.trainable:
-            new.trainable = old.trainable
-        for source, target in zip(own_weights(old), own_weights(new), strict=True):
-            target.assign(read(source))
-            target.trainable = source.trainable
-            target.constraint, target.regularizer = source.constraint, source.regularizer
-        if hasattr(new, "finalize_state"):  # Normalization caches its statistics.
-            new.finalize_state()
+        compile_like(small, model)
+    return small
 
 
 def check_built(model: Any, argument: str = "model") -> None:
@@ -116,8 +107,27 @@ class _Surgeon:
     def _kept(self, slots: np.ndarray) -> np.ndarray:
         return self._alive[self._units.of[slots]]
 
-    def rebuild(self, model: keras.Model, given: list[keras.KerasTensor]) -> keras.Model:
+    def copy(self, model: keras.Model) -> keras.Model:
+        with copying(model):
+            small = self._copy_of_model(model, model.inputs)
+        self._twins[id(model)] = model, small
+        self._copy_weights()
+        return small
+
+    def _stays_whole(self, model: keras.Model) -> bool:
+        """A subclass with nothing to lose keeps its class, as a KerasHub backbone must."""
+        if type(model).__module__.startswith("keras."):
+            return False
+        ledger, inside = self._units.ledger, {id(place.layer) for place in walk(model)}
+        steps = [step for step in self._units.graph.steps if id(step.operation) in inside]
+        channels = (ledger.channels.get(v) for step in steps for v in (*step.inputs, *step.outputs))
+        resized = (ledger.resized.get(id(step.operation)) for step in steps)
+        return all(self._kept(found.slots).all() for found in (*channels, *resized) if found)
+
+    def _copy_of_model(self, model: keras.Model, given: list[keras.KerasTensor]) -> keras.Model:
         """A copy of `model`, without weights, whose inputs are as wide as `given`."""
+        if self._stays_whole(model):
+            return built_layer(model)
         function = as_function(model)
         assert function is not None
         declared = {id(layer.output): layer for layer in function.layers if _is_input(layer)}
@@ -152,31 +162,26 @@ class _Surgeon:
 
     def _twin(self, operation: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if (function := as_function(operation)) is not None:
-            return self.rebuild(operation, entering(function, args, kwargs) or function.inputs)
+            return self._copy_of_model(
+                operation, entering(function, args, kwargs) or function.inputs
+            )
         resized = self._units.ledger.resized.get(id(operation))
         is_layer = isinstance(operation, keras.Layer)
         stateless = not is_layer or not (operation.variables or rule_for(operation))
         if stateless and resized is None:
             # Shared with the original, which keeps what a config loses: closures, vocabularies.
             return operation
-        config = operation.get_config()
-        if resized is not None:
-            config.update(resized.changes(int(self._kept(resized.slots).sum())))
-        if isinstance(operation, keras.layers.Bidirectional):
-            for direction in ("layer", "backward_layer"):
-                config[direction].pop("build_config", None)  # It holds the old input width.
-        twin = type(operation).from_config(config)
-        if getattr(operation, "activity_regularizer", None) is not None:
-            twin.activity_regularizer = operation.activity_regularizer
-        return twin
+        changes = resized.changes(int(self._kept(resized.slots).sum())) if resized else {}
+        return fresh_layer(operation, changes)
 
-    def copy_weights(self) -> None:
+    def _copy_weights(self) -> None:
         # Outer models come first, because setting `trainable` reaches the layers inside.
         for old, new in reversed(self._twins.values()):
-            if as_function(old) is not None and not old.trainable:
-                new.trainable = False
-            elif as_function(old) is None and old is not new and isinstance(old, keras.Layer):
-                _copy_state(old, new, self._narrowed)
+            if as_function(old) is not None and not self._stays_whole(old):
+                if not old.trainable:
+                    new.trainable = False
+            elif isinstance(old, keras.Layer):
+                copy_state(old, new, self._narrowed)
 
     def _narrowed(self, variable: keras.Variable) -> np.ndarray:
         values = to_numpy(variable)

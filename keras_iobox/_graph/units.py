@@ -126,6 +126,7 @@ class Units:
         norm = after[0].operation
         if (
             type(norm) is keras.layers.BatchNormalization
+            and not getattr(norm, "renorm", False)  # It reads its moving mean in training too.
             and reader.layer is reader.steps[0].operation
             and reader.outputs is not None
             and reader.layer.activation is keras.activations.linear

@@ -110,9 +110,7 @@ def _bidirectional(layer: layers.Bidirectional, flow: Flow) -> None:
 
 @rule(layers.MultiHeadAttention)
 def _attention(layer: layers.MultiHeadAttention, flow: Flow) -> None:
-    if layer.get_config()["use_gate"] or any(
-        dense.lora_enabled for dense in (layer.query_dense, layer.key_dense, layer.value_dense)
-    ):
+    if layer.get_config().get("use_gate"):
         return
     given = inspect.signature(layer.call).bind(*flow.step.args, **flow.step.kwargs).arguments
     heads = flow.new(layer.num_heads)

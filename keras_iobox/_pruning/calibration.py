@@ -2,14 +2,16 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from keras_iobox._data import Batch, rebatch, sample, stream, to_numpy, to_tensors
-from keras_iobox._graph.probes import inference, largest_activation
+from keras_iobox._data import Batch, fixed_batch_size, rebatch, sample, stream, to_numpy, to_tensors
+from keras_iobox._graph.layers import kernels
+from keras_iobox._graph.probes import inference, largest_activation, on_call, together
 
 _MOST_ROWS = 4096
 _FEWEST_ROWS = 16
@@ -19,8 +21,49 @@ _SAMPLE_NUMBERS = 10**8
 _BATCH_NUMBERS = 2**23
 
 
+class Limits(NamedTuple):
+    """The most rows in a sample and in a batch, and whether each batch must have that many."""
+
+    rows: int
+    batch_size: int
+    exact: bool
+
+    def batches(self, parts: Iterable[Batch], size: int | None = None) -> list[Batch]:
+        """`parts` in batches of `size` rows, or as near to that as the model allows."""
+        size = self.batch_size if self.exact or not size else min(size, self.batch_size)
+        return [batch for batch in rebatch(parts, size) if batch.size == size or not self.exact]
+
+
+def measure_limits(model: keras.Model, batch: Batch) -> Limits:
+    fixed = fixed_batch_size(model)
+    rows = batch.take(np.zeros(fixed or 1, int))
+    largest = largest_activation(model, to_tensors(rows.x)) / rows.size
+    batch_size = fixed or int(np.clip(_BATCH_NUMBERS // largest, 1, 1024))
+    fewest = 2 * max(_FEWEST_ROWS, 2 * (fixed or 0))
+    sample_size = max(min(int(_SAMPLE_NUMBERS // largest), _MOST_ROWS), fewest)
+    return Limits(sample_size, batch_size, exact=fixed is not None)
+
+
+@contextmanager
+def blaming(name: str, model: keras.Model) -> Iterator[None]:
+    """Turn a failure to read the argument `name`, or to run the model on it, into one message."""
+    try:
+        yield
+    except Exception as error:  # Each backend and data type has its own exceptions.
+        expected = [tensor.shape for tensor in getattr(model, "inputs", None) or ()]
+        shapes = f", for inputs of the shapes {expected}" if expected else ""
+        raise ValueError(
+            f"`{name}` does not fit the model {model.name!r}. Pass what `fit` takes: `x`, a tuple "
+            f"`(x, y)` or a dataset{shapes}. Trying it gave: {str(error) or 'no rows'}"
+        ) from error
+
+
 class Calibration:
-    """`batches` to choose and refit on, and with `withhold` a quarter of the rows `withheld`."""
+    """`batches` to choose and refit on, and with `withhold` a quarter of the rows `withheld`.
+
+    Attributes:
+        gaps: A row for each column of the data, labels too, that holds NaN or infinite values.
+    """
 
     def __init__(
         self,
@@ -31,49 +74,55 @@ class Calibration:
         name: str = "data",
     ) -> None:
         self._model = model
-        try:
+        with blaming(name, model):
             batches, finite = stream(data)
             first = next(batches)
-            largest = largest_activation(model, to_tensors(first.take(slice(1)).x))
-        except Exception as error:  # Each backend and data type has its own exceptions.
-            expected = [tensor.shape for tensor in getattr(model, "inputs", None) or ()]
+            self.limits = measure_limits(model, first)
+        self.gaps: list[Batch] = []
+        parts = sample(self._noting_gaps(first, batches), finite, self.limits.rows, rng)
+        if any(_gaps_reach_a_kernel(model, rows.x) for rows in self.gaps):
             raise ValueError(
-                f"`{name}` does not fit the model {model.name!r}. Pass what `fit` takes: `x`, a "
-                f"tuple `(x, y)` or a dataset, whose inputs are numbers with shapes {expected}. "
-                f"Reading it gave: {str(error) or 'no rows'}"
-            ) from error
-        rows = int(np.clip(_SAMPLE_NUMBERS // largest, 2 * _FEWEST_ROWS, _MOST_ROWS))
-        parts = sample(
-            (_finite(b, name) for b in itertools.chain([first], batches)), finite, rows, rng
-        )
-        if (count := sum(part.size for part in parts)) < _FEWEST_ROWS:
+                f"`{name}` has gaps (NaN) or infinite values that reach the model's weights. "
+                "Fill them in, or drop those rows."
+            )
+        fewest = max(_FEWEST_ROWS, self.limits.exact * self.limits.batch_size * (1 + 3 * withhold))
+        if (count := sum(part.size for part in parts)) < fewest:
             raise ValueError(
-                f"`{name}` has {count} rows, and calibration needs at least {_FEWEST_ROWS}. "
+                f"`{name}` has {count} rows, and calibration needs at least {fewest}. "
                 "Pass more; about 1,000 serve well."
             )
-        size = int(np.clip(_BATCH_NUMBERS // largest, 1, 1024))
         # Alternate rows are withheld, since streams of uneven shapes give many small parts.
         places = np.split(np.arange(count), np.cumsum([part.size for part in parts]))
         held = [(place % 4 == 0) & withhold for place in places]
-        self.batches = rebatch((p.take(~rows) for p, rows in zip(parts, held, strict=False)), size)
-        self.withheld = rebatch((p.take(rows) for p, rows in zip(parts, held, strict=False)), size)
+        pairs = list(zip(parts, held, strict=False))
+        self.batches = self.limits.batches(part.take(~rows) for part, rows in pairs)
+        self.withheld = self.limits.batches(part.take(rows) for part, rows in pairs)
+
+    def _noting_gaps(self, first: Batch, rest: Iterator[Batch]) -> Iterator[Batch]:
+        known: set[tuple[int, int]] = set()
+        for batch in itertools.chain([first], rest):
+            new = {column: row for column, row in _gaps(batch).items() if column not in known}
+            known.update(new)
+            if new:
+                rows = np.unique(list(new.values()))
+                if self.limits.exact:
+                    rows = np.resize(rows, self.limits.batch_size)
+                self.gaps += self.limits.batches([batch.take(rows)])
+            yield batch
 
     @functools.cached_property
     def reference(self) -> list[np.ndarray]:
         """Some outputs of the model, as it is at the first use, which give their usual range."""
         return self.outputs(self.batches[:_REFERENCE_BATCHES])
 
-    def outputs(
-        self, batches: list[Batch], weights: Sequence[Any] = (), model: keras.Model | None = None
-    ) -> list[np.ndarray]:
+    def outputs(self, batches: list[Batch], weights: Sequence[Any] = ()) -> list[np.ndarray]:
         """Each floating-point output, with one row for each example and position."""
-        run = self._model if model is None else model
         with inference(weights):
             results = [
-                [to_numpy(tensor) for tensor in _floats(run(to_tensors(batch.x)))]
+                [to_numpy(tensor) for tensor in _floats(self._model(to_tensors(batch.x)))]
                 for batch in batches
             ]
-        return [np.concatenate(list(map(_as_table, parts))) for parts in zip(*results, strict=True)]
+        return [np.concatenate(list(map(as_table, parts))) for parts in zip(*results, strict=True)]
 
 
 def _floats(outputs: Any) -> list[Any]:
@@ -81,17 +130,36 @@ def _floats(outputs: Any) -> list[Any]:
     return [tensor for tensor in tensors if keras.backend.is_float_dtype(tensor.dtype)]
 
 
-def _as_table(output: np.ndarray) -> np.ndarray:
+def as_table(output: np.ndarray) -> np.ndarray:
     return output.reshape(-1, output.shape[-1] if output.ndim > 1 else 1)
 
 
-def _finite(batch: Batch, name: str) -> Batch:
-    if any(array.dtype.kind == "f" and not np.isfinite(array).all() for array in batch.arrays):
-        raise ValueError(
-            f"`{name}` has gaps (NaN) or infinite values, and calibration needs finite numbers. "
-            "Fill them in, or drop those rows."
-        )
-    return batch
+def _gaps(batch: Batch) -> dict[tuple[int, int], int]:
+    """A row with a gap, for each array and column that has one."""
+    found = {}
+    for index, array in enumerate(batch.arrays):
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            columns = array.shape[-1] if array.ndim > 1 else 1
+            missing = ~np.isfinite(array).reshape(len(array), -1, columns).all(axis=1)
+            for column in np.flatnonzero(missing.any(axis=0)):
+                found[index, int(column)] = int(missing[:, column].argmax())
+    return found
+
+
+def _gaps_reach_a_kernel(model: keras.Model, inputs: Any) -> bool:
+    """A model may fill in or drop gaps itself. Its outputs cannot tell, as ReLU may hide NaN."""
+    received = []
+
+    def keep(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        received.append(keras.tree.flatten([*args, *kwargs.values()])[0])
+        return call(*args, **kwargs)
+
+    owners = {
+        id(k.place.owner): k.place.owner for k in kernels(model) if k.place.owner is not model
+    }
+    with inference(), together(on_call(layer, keep) for layer in owners.values()):
+        outputs = model(to_tensors(inputs))
+    return not all(np.isfinite(to_numpy(tensor)).all() for tensor in _floats([received, outputs]))
 
 
 def spread(output: np.ndarray) -> float:

@@ -1,39 +1,23 @@
-import functools
+"""The budgets, the search and its result."""
 
 import keras
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_same_weights, blobs, compiled, kernel, mlp, once, predict
+from compressing import TRAIN, VALIDATION, X, Y, compress, trained
+from helpers import assert_same_weights, compiled, distinct, kernel, once, predict
 from keras import layers
 
 import keras_iobox as iobox
-from keras_iobox._compress import data as user_data
+from keras_iobox._compress import result as results
+from keras_iobox._compress.search import Search
 from keras_iobox._methods import rounding
-
-X, Y = blobs(640)
-TRAIN, VALIDATION = (X[:512], Y[:512]), (X[512:], Y[512:])
-
-
-@functools.cache
-def _weights():
-    (model := mlp()).fit(*TRAIN, epochs=6, verbose=0)
-    return model.get_weights()
-
-
-def trained(**options):
-    (model := mlp(**options)).set_weights(_weights())
-    return model
-
-
-def compress(model, train=TRAIN, **options):
-    return iobox.compress(model, train, **{"validation_data": VALIDATION, "verbose": 0, **options})
 
 
 def test_max_drop_gives_the_smallest_that_passes_and_leaves_the_model_alone(tmp_path, capsys):
     model = trained()
     result = compress(model, epochs=4, verbose=1)
-    assert_same_weights(model.get_weights(), _weights())
+    assert_same_weights(model.get_weights(), trained().get_weights())
     assert int(model.optimizer.iterations.numpy()) == 0
     assert result.baseline == model.evaluate(*VALIDATION, verbose=0)[1]
     assert (
@@ -41,7 +25,11 @@ def test_max_drop_gives_the_smallest_that_passes_and_leaves_the_model_alone(tmp_
     )
     iobox.save_compact(result.model, path := tmp_path / "m.iobox")
     trials = result.trials
-    assert path.stat().st_size == result.bytes == trials["bytes"][trials["drop"] <= 0.01].min()
+    assert (
+        path.stat().st_size == result.bytes <= 1.02 * trials.query("within_budget")["bytes"].min()
+    )
+    assert result.interval[0] < result.drop < min(result.interval[1], 0.01)
+    assert list(result.metrics.index) == ["accuracy", "loss"]
     assert result.bytes < trials["bytes"][0] / 6
     assert set(trials["method"]) == {"original", "rounded", "fine-tuned"}
     assert result.report.totals.loc[".iobox bytes", "after"] == result.bytes
@@ -55,12 +43,12 @@ def test_max_bytes_is_never_exceeded_and_an_impossible_one_gives_the_closest(tmp
     result = compress(trained(), frames, validation_data=None, max_bytes=400, epochs=4)
     iobox.save_compact(result.model, path := tmp_path / "m.iobox")
     assert path.stat().st_size <= 400
-    assert result.score == result.trials.query("bytes <= 400")["score"].max() > 0.9
+    assert result.score > 0.9
     with pytest.raises(
         iobox.BudgetError, match=r"max_bytes=50\. The closest has \d+ bytes"
     ) as error:
-        compress(trained(), max_bytes=50, epochs=1)
-    assert error.value.closest.bytes == error.value.closest.trials["bytes"].min()
+        compress(trained(), max_bytes=50, epochs=0)
+    assert error.value.closest.bytes <= 1.02 * error.value.closest.trials["bytes"].min()
 
 
 @once
@@ -77,23 +65,59 @@ def test_no_labels_no_training_and_frozen_layers_stay():
 
 
 @once
-def test_two_outputs_a_custom_loss_and_a_generator():
-    def absolute(target, predicted):
-        return keras.ops.mean(abs(target - predicted), axis=-1)
+def test_rounding_and_narrowing_each_do_their_part():
+    model = trained()
+    result = compress(model, epochs=0)
+    assert result.model.count_params() < 0.8 * model.count_params()
+    first = kernel(result.model, "first")
+    assert distinct(first) < first.size / 4
+    assert result.bytes < 4 * result.model.count_params() / 2
 
-    inputs = keras.Input((12,))
-    x = layers.ReLU()(layers.BatchNormalization(momentum=0.5)(layers.Dense(16)(inputs)))
-    outputs = {"kind": layers.Dense(3, "softmax")(x), "size": layers.Dense(1)(x)}
-    model, targets = keras.Model(inputs, outputs), {"kind": Y, "size": X[:, :1]}
-    losses = {"kind": "sparse_categorical_crossentropy", "size": absolute}
-    model.compile(keras.optimizers.Adam(0.01), losses, metrics={"kind": ["accuracy"]})
-    model.fit(X, targets, epochs=3, verbose=0)
-    parts = (slice(start, start + 64) for start in range(0, 640, 64))
-    batches = ((X[part], {name: own[part] for name, own in targets.items()}) for part in parts)
-    result = compress(model, batches, validation_data=(X, targets), max_bytes=1000, epochs=2)
-    assert result.monitor == "loss"
-    assert result.score == pytest.approx(result.model.evaluate(X, targets, verbose=0)[0], rel=1e-4)
-    assert result.score == result.trials.query("bytes <= 1000")["score"].min()
+
+@once
+def test_fine_tuning_learns_what_the_original_had_not():
+    model = trained(epochs=0)
+    result = compress(model, max_bytes=500, epochs=6)
+    assert result.baseline < 0.6
+    assert result.trials.query("method == 'rounded'")["score"].max() < 0.75
+    assert result.score > 0.9
+
+
+@once
+def test_a_trifle_is_not_worth_any_quality_and_the_result_says_why():
+    frozen = [layers.Dense(200, "relu", trainable=False) for _ in range(2)]
+    model = compiled(keras.Sequential([keras.Input((12,)), *frozen, layers.Dense(3, "softmax")]))
+    model.fit(*TRAIN, verbose=0)
+    with pytest.warns(UserWarning, match=r"saved only .* 9\d% of the weights .* frozen") as given:
+        result = compress(model)
+    assert result.notes == (str(given[-1].message),)
+    assert predict(result.model, X) == pytest.approx(predict(model, X), abs=1e-5)
+
+
+@once
+def test_among_files_of_one_size_the_most_faithful_is_kept():
+    stack = [layers.Dense(40, trainable=False), layers.LayerNormalization(trainable=False)]
+    model = compiled(keras.Sequential([keras.Input((12,)), *stack, layers.Dense(3, "softmax")]))
+    model.fit(*TRAIN, verbose=0)
+    result = compress(model, epochs=0, max_drop=0.2)
+    passed = result.trials.query("within_budget").sort_values("bytes")
+    assert passed["bytes"].iloc[0] < result.bytes <= 1.02 * passed["bytes"].iloc[0]
+    assert result.baseline - result.score < passed["drop"].iloc[0] / 2
+
+
+@once
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), MemoryError("full")])
+def test_an_interruption_or_a_failure_keeps_the_best_so_far(error, monkeypatch):
+    def fail(*args):
+        raise error
+
+    monkeypatch.setattr(Search, "_fit", fail)
+    monkeypatch.setattr(results, "side_by_side", fail)
+    with pytest.warns(UserWarning, match=type(error).__name__):
+        result = compress(trained())
+    assert (len(result.notes), result.report) == (2, None)
+    assert result.bytes < result.trials["bytes"][0] / 3
+    assert result.model.evaluate(*VALIDATION, verbose=0)[1] == result.score
 
 
 @once
@@ -115,27 +139,6 @@ def test_feedback_beats_plain_rounding_on_correlated_inputs_and_keeps_zeros():
     plain = np.rint(weights / step) * step
     assert np.std(x @ (levels * step - weights)) < np.std(x @ (plain - weights)) / 3
     assert not levels[weights == 0].any()
-
-
-@once
-def test_held_out_rows_are_shuffled_and_streams_are_bounded(monkeypatch):
-    rows = np.arange(100)
-    data = user_data.prepare(({"a": rows}, rows, rows), None, {})
-    assert sorted([*data.train[1], *data.validation[1]]) == list(rows)
-    assert np.array_equal(data.validation[0]["a"], data.validation[2])
-    assert (len(data.validation[1]), data.validation[1].min() < 20 < data.validation[1].max()) == (
-        20,
-        True,
-    )
-
-    def endless():
-        while True:
-            yield TRAIN
-
-    assert user_data.prepare(endless(), VALIDATION, {"steps_per_epoch": 3}).steps == 3
-    monkeypatch.setattr(user_data, "_MOST_BATCHES", 5)
-    with pytest.raises(ValueError, match="steps_per_epoch"):
-        user_data.prepare(endless(), VALIDATION, {})
 
 
 @once

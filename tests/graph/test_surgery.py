@@ -201,3 +201,72 @@ def test_a_functional_subclass_keeps_its_predictions(kind, parameters):
     small = iobox.remove_dead_units(model)
     assert small.count_params() == parameters
     assert small.predict(x, verbose=0) == pytest.approx(model.predict(x, verbose=0), abs=1e-6)
+
+
+class OwnLoss(Task):
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return 7 + keras.ops.mean(y_pred * 0)
+
+
+@pytest.mark.filterwarnings("ignore:The inside of the subclassed model")
+def test_a_functional_subclass_keeps_its_loss():
+    (model := OwnLoss()).compile("sgd")
+    x = np.ones((2, 3), "float32")
+    assert iobox.remove_dead_units(model).evaluate(x, x[:, :2], verbose=0) == 7
+
+
+def with_constant_units(units, value, inputs=12):
+    """A layer whose first half of the units always gives relu(value)."""
+    layer = layers.Dense(units, "relu", bias_initializer=keras.initializers.Constant(value))
+    layer.build((None, inputs))
+    layer.kernel.assign(array(layer.kernel) * (np.arange(units) >= units // 2))
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("between", "value", "width"),
+    [
+        (lambda x: layers.Dropout(0.5)(x, training=True), 3.0, 8),
+        (layers.Dropout(0.01), 3.0, 8),
+        (layers.Dropout(0.5), -1.0, 4),
+        (layers.GaussianNoise(0.1), -1.0, 8),
+        (layers.BatchNormalization(), 3.0, 8),
+        (layers.BatchNormalization(), -1.0, 4),
+    ],
+)
+def test_a_unit_that_is_constant_only_in_inference_stays(between, value, width):
+    inputs = keras.Input((12,))
+    model = keras.Model(inputs, layers.Dense(3)(between(with_constant_units(8, value)(inputs))))
+    assert iobox.remove_dead_units(model).layers[1].units == width
+
+
+def test_a_constant_unit_under_a_mask_stays():
+    tokens = keras.Input((6,), dtype="int32")
+    embedded = layers.Embedding(20, 8, mask_zero=True)(tokens)
+    gated = layers.Multiply()([with_constant_units(8, 2.0, 8)(embedded) for _ in range(2)])
+    model, x = keras.Model(tokens, layers.Dense(3)(gated)), np.array([[3, 4, 5, 6, 0, 0]])
+    assert predict(iobox.remove_dead_units(model), x) == pytest.approx(predict(model, x), abs=1e-5)
+
+
+@pytest.mark.skipif(
+    "renorm" not in layers.BatchNormalization().get_config(), reason="this Keras has no renorm"
+)
+def test_a_constant_is_not_moved_into_the_statistics_of_renorm():
+    norm = layers.BatchNormalization(renorm=True, momentum=0.0, renorm_momentum=0.0)
+    stack = [with_constant_units(8, 3.0), layers.Dense(6, use_bias=False), norm, layers.Dense(3)]
+    model, x = keras.Sequential([keras.Input((12,)), *stack]), blobs()[0]
+    model(x, training=True)
+    small = iobox.remove_dead_units(model)
+    assert array(small(x, training=True)) == pytest.approx(array(model(x, training=True)), abs=1e-4)
+
+
+def test_a_copy_that_predicts_otherwise_is_an_error():
+    class Centre(layers.Layer):
+        def call(self, x):
+            return x - keras.ops.mean(x, axis=-1, keepdims=True)
+
+    iobox.register_rule(Centre, lambda layer, flow: flow.output(flow.input()))
+    model = keras.Sequential([keras.Input((12,)), layers.Dense(6), Centre(), layers.Dense(3)])
+    model.layers[2].kernel.assign(array(model.layers[2].kernel) * (np.arange(6) > 2)[:, None])
+    with pytest.raises(ValueError, match=r"in inference, output 0 differs by \d+.*register_rule"):
+        iobox.remove_dead_units(model)

@@ -1,0 +1,103 @@
+"""Judging a model against the original: what each guarded metric will lose on new rows."""
+
+import math
+from typing import NamedTuple
+
+import keras
+
+from keras_iobox._compress.data import Data
+from keras_iobox._compress.distances import Distances
+from keras_iobox._compress.guards import Guard, distance_guard, with_max_drop
+from keras_iobox._compress.metrics import Metrics
+from keras_iobox._methods.estimation import Estimate
+
+# A drop must stay this many standard errors under twice its budget, which fails 1 time in 160.
+_TAIL_ERRORS = 2.5
+
+
+class Finding(NamedTuple):
+    """One guarded metric of one model: its value on validation rows, and its drop on new ones."""
+
+    guard: Guard
+    score: float
+    drop: Estimate
+
+    @property
+    def spent(self) -> float:
+        """The expected drop, as a share of the budget."""
+        if not math.isfinite(self.drop.mean + self.drop.error):
+            return math.inf
+        return self.drop.mean / max(self.guard.allowed, 1e-30)
+
+    @property
+    def risk(self) -> float:
+        """At most 1 if the drop is expected within the budget, and unlikely to be twice it."""
+        tail = self.spent + _TAIL_ERRORS * self.drop.error / max(self.guard.allowed, 1e-30)
+        return max(self.spent, tail / 2)
+
+
+class Assessment(NamedTuple):
+    """A finding for each guard, and every compiled metric on the validation rows."""
+
+    findings: list[Finding]
+    monitored: Finding
+    metrics: dict[str, float]
+
+
+class Evaluator:
+    """With no `monitor`, it guards each metric, and the distance of each output that has none."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        data: Data,
+        labelled: bool,
+        monitor: str | None,
+        mode: str,
+        max_drop: float | None,
+    ) -> None:
+        self._metrics = Metrics(model, data) if labelled and monitor != "distance" else None
+        self.monitor = "distance"
+        guards: list[Guard] = []
+        if self._metrics is not None:
+            self.monitor, guards = self._metrics.guards(monitor, mode)
+        self._distances, of_outputs = None, []
+        if self._metrics is None or (monitor is None and self._metrics.unguarded(guards)):
+            self._distances = Distances(model, data)
+            names = self._distances.names
+            unguarded = names
+            if self._metrics is not None and self._metrics.outputs == names:
+                unguarded = self._metrics.unguarded(guards)
+            of_outputs = [distance_guard(name, len(names) == 1) for name in unguarded]
+        self.guards = [*guards, *of_outputs]
+        self._count = len(guards)
+        if max_drop is not None:
+            monitored = [guard for guard in self.guards if self._is_monitored(guard)]
+            self.guards = with_max_drop(self.guards, monitored, max_drop)
+
+    def _is_monitored(self, guard: Guard) -> bool:
+        return self._metrics is None or guard.metric == self.monitor
+
+    def original(self) -> Assessment:
+        findings = [Finding(guard, guard.baseline, Estimate(0.0, 0.0)) for guard in self.guards]
+        return self._assessment(findings, self._metrics.baselines if self._metrics else {})
+
+    def assess(self, model: keras.Model) -> Assessment:
+        findings: list[Finding] = []
+        scores: dict[str, float] = {}
+        if self._metrics is not None:
+            guards = self.guards[: self._count]
+            scores, drops = self._metrics.drops(model, guards)
+            findings += [
+                Finding(guard, scores[guard.metric], drops[guard.metric]) for guard in guards
+            ]
+        if self._distances is not None:
+            distances = self._distances.measure(model)
+            for guard in self.guards[self._count :]:
+                distance = distances[str(guard.output)]
+                findings.append(Finding(guard, distance.mean, distance))
+        return self._assessment(findings, scores)
+
+    def _assessment(self, findings: list[Finding], scores: dict[str, float]) -> Assessment:
+        monitored = (finding for finding in findings if self._is_monitored(finding.guard))
+        return Assessment(findings, max(monitored, key=lambda finding: finding.spent), scores)

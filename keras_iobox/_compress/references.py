@@ -1,0 +1,135 @@
+"""The ends of each metric's scale: what a constant prediction scores, and a perfect one."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_iobox._compress.heads import Head, label_places, output_names, recognise
+from keras_iobox._compress.rows import as_number, predict
+from keras_iobox._data import Batch, has_preprocessor, to_numpy, to_tensors
+from keras_iobox._graph.internals import with_mask_of
+from keras_iobox._graph.probes import gradient, inference
+from keras_iobox._pruning.calibration import as_table
+
+# Steps of the search for the best constant, for an output whose kind is not known.
+_CONSTANT_STEPS = 30
+
+
+class References(NamedTuple):
+    """Metrics by name. Both others are empty for a model that computes its loss in `test_step`."""
+
+    model: dict[str, float]
+    constant: dict[str, float]
+    perfect: dict[str, float]
+
+
+class Outputs:
+    """What a model gives for some batches, in the form that its loss and metrics take."""
+
+    def __init__(self, model: keras.Model, batches: list[Batch]) -> None:
+        self._model, self.batches = model, batches
+        if type(model).evaluate is keras.Model.evaluate or has_preprocessor(model):
+            with inference():
+                self._nests = [model(to_tensors(batch.x)) for batch in batches]
+        else:  # Its `evaluate` may prepare the inputs, as its `predict` then does too.
+            self._nests = [to_tensors(predict(model, batch, batch.size)) for batch in batches]
+        self.names = output_names(model, self._nests[0])
+        self.arrays = [list(map(to_numpy, keras.tree.flatten(nest))) for nest in self._nests]
+
+    def heads(self) -> dict[int, Head | None]:
+        """The kind of each output that has labels, by its index and in the labels' order."""
+        labels = [keras.tree.flatten(batch.y) for batch in self.batches]
+        return {
+            place: recognise(
+                [flat[index] for flat in labels], [flat[place] for flat in self.arrays]
+            )
+            for index, place in enumerate(label_places(self.batches[0].y, self.names) or [])
+        }
+
+    def references(self, batches: list[Batch], heads: dict[int, Head | None]) -> References:
+        """For these outputs' own `batches`, or the same with other labels."""
+
+        def perfect(batch: Batch, outputs: list[np.ndarray]) -> list[np.ndarray]:
+            exact = list(outputs)
+            for (place, head), labels in zip(
+                heads.items(), keras.tree.flatten(batch.y), strict=False
+            ):
+                if head is not None:
+                    exact[place] = head.perfect(labels, outputs[place].shape)
+            return exact
+
+        # `add_loss` terms stay those of this call, so they cancel in any difference.
+        self._model(to_tensors(batches[0].x))
+        try:
+            own = self._metrics(batches, lambda batch, outputs: outputs)
+        except Exception:
+            if type(self._model).test_step is keras.Model.test_step:
+                raise
+            return References({}, {}, {})  # Only its `test_step` knows how to score it.
+        constants = self._constants(batches[0], heads)
+        constant = self._metrics(batches, lambda batch, outputs: constants)
+        return References(own, constant, self._metrics(batches, perfect))
+
+    def _in_place_of(self, index: int, values: list[Any]) -> Any:
+        """`values`, with the structure, shapes, dtypes and masks of that batch's outputs."""
+        nest = self._nests[index]
+        tensors = [
+            with_mask_of(old, keras.ops.broadcast_to(keras.ops.cast(new, old.dtype), old.shape))
+            for old, new in zip(keras.tree.flatten(nest), values, strict=True)
+        ]
+        return keras.tree.pack_sequence_as(nest, tensors)
+
+    def _metrics(
+        self, batches: list[Batch], change: Callable[[Batch, list[np.ndarray]], list[np.ndarray]]
+    ) -> dict[str, float]:
+        self._model.reset_metrics()
+        losses = []
+        for index, batch in enumerate(batches):
+            x, y, sample_weight = to_tensors(batch)
+            outputs = self._in_place_of(index, change(batch, self.arrays[index]))
+            losses.append(as_number(self._model.compute_loss(x, y, outputs, sample_weight)))
+            logs = self._model.compute_metrics(x, y, outputs, sample_weight)
+        loss = np.average(losses, weights=[batch.size for batch in batches])
+        return {name: as_number(value) for name, value in logs.items()} | {"loss": float(loss)}
+
+    def _constants(self, batch: Batch, heads: dict[int, Head | None]) -> list[np.ndarray]:
+        tables = [
+            np.concatenate(list(map(as_table, own))) for own in zip(*self.arrays, strict=True)
+        ]
+        constants = [
+            head.constant(table) if (head := heads.get(place)) else table.mean(axis=0)
+            for place, table in enumerate(tables)
+        ]
+        for place, table in enumerate(tables):
+            if heads.get(place) is None and table.dtype.kind == "f" and table.std() > 0:
+                constants[place] = self._best_constant(batch, constants, place, table)
+        return constants
+
+    def _best_constant(
+        self, batch: Batch, constants: list[np.ndarray], place: int, table: np.ndarray
+    ) -> np.ndarray:
+        """The mean output can be a very poor constant: a mean scale is far too narrow, say."""
+        from scipy.optimize import minimize
+
+        x, y, sample_weight = to_tensors(batch)
+        start, unit = constants[place], table.std(axis=0) + 0.1 * abs(constants[place])
+
+        def loss(constant: list[Any]) -> Any:
+            outputs = self._in_place_of(0, [*constants[:place], *constant, *constants[place + 1 :]])
+            return self._model.compute_loss(x, y, outputs, sample_weight)
+
+        def loss_and_slope(steps: np.ndarray) -> tuple[float, np.ndarray]:
+            constant = [keras.ops.convert_to_tensor(start + unit * steps, "float32")]
+            value, (slope,) = as_number(loss(constant)), gradient(loss, constant)
+            if np.isfinite(value) and np.isfinite(slope).all():
+                return value, (slope * unit).astype(float)
+            return 2 * abs(at_start) + 1, np.zeros(len(steps))  # Sends the line search back.
+
+        at_start = as_number(loss([start]))
+        if as_number(loss([start + unit])) == at_start:
+            return start  # The loss does not read this output.
+        options = {"maxfun": _CONSTANT_STEPS}
+        found = minimize(loss_and_slope, 0 * start, jac=True, method="L-BFGS-B", options=options)
+        return start + unit * found.x

@@ -1,0 +1,87 @@
+"""Checking that a copy of a model computes what the model does."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+from keras_iobox._data import to_numpy, to_tensors
+from keras_iobox._graph.layers import walk
+from keras_iobox._graph.probes import inference, on_call, together
+
+# The rms difference that rounding may explain, over the output's rms. A GPU's matrix products keep
+# 10 bits, half precision keeps 8, and normalizing over a few rows magnifies either.
+_TOLERANCE, _LOOSE_TOLERANCE = 5e-3, 5e-2
+_PROBE_ROWS = 4
+# For axes of unknown length: enough for a deep CNN's poolings, or few enough for any text model.
+_PROBE_SIZES = (96, 8)
+
+_DROPOUTS = (layers.Dropout, layers.GaussianDropout)
+_NOISE = (*_DROPOUTS, layers.AlphaDropout, layers.GaussianNoise)
+
+
+def without_noise(model: keras.Model, dropped: bool = False) -> AbstractContextManager:
+    """Make the stock noise layers pass everything on, or with `dropped`, drop everything."""
+
+    def passing(call: Any, inputs: Any, **options: Any) -> Any:
+        return inputs
+
+    def dropping(call: Any, inputs: Any, **options: Any) -> Any:
+        return inputs * 0
+
+    noisy = (place.layer for place in walk(model) if isinstance(place.layer, _NOISE))
+    return together(
+        on_call(layer, dropping if dropped and isinstance(layer, _DROPOUTS) else passing)
+        for layer in noisy
+    )
+
+
+def probe_inputs(model: keras.Model) -> Any:
+    """Random inputs for a model that declares its own; None if it rejects them."""
+    rng = np.random.default_rng(0)
+
+    def probe(size: int, declared: keras.KerasTensor) -> np.ndarray:
+        shape = [declared.shape[0] or _PROBE_ROWS, *(n or size for n in declared.shape[1:])]
+        if declared.dtype == "string":
+            return np.full(shape, "a")
+        # Zeros and ones are valid ids too, and half of them are padding.
+        return rng.integers(2, size=shape).astype(declared.dtype)
+
+    for size in _PROBE_SIZES:
+        declared = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+        inputs = keras.tree.map_structure(lambda tensor, size=size: probe(size, tensor), declared)
+        try:
+            _run(model, inputs, training=False)
+        except Exception:  # Each backend and layer has its own exceptions.
+            continue
+        return inputs
+    return None
+
+
+def _run(model: keras.Model, inputs: Any, training: bool) -> list[np.ndarray]:
+    with inference(), without_noise(model):
+        outputs = model(to_tensors(inputs), training=training)
+    tensors = (tensor for tensor in keras.tree.flatten(outputs) if tensor is not None)
+    return [array for array in map(to_numpy, tensors) if array.dtype.kind in "biuf"]
+
+
+def difference(
+    model: keras.Model, twin: keras.Model, inputs: Any, training: bool = False
+) -> str | None:
+    """How the two models' outputs for `inputs` differ, if by more than rounding or sampling."""
+    halved = any(place.layer.compute_dtype in ("float16", "bfloat16") for place in walk(model))
+    tolerance = _LOOSE_TOLERANCE if halved or training else _TOLERANCE
+    expected = _run(model, inputs, training)
+    for index, (old, new) in enumerate(zip(expected, _run(twin, inputs, training), strict=True)):
+        if old.shape != new.shape:
+            return f"output {index} has the shape {new.shape}, not {old.shape}"
+        old, new = (np.nan_to_num(a.astype(float), posinf=0, neginf=0) for a in (old, new))
+        change, size = np.linalg.norm(new - old), np.linalg.norm(old)
+        if change > tolerance * size + 1e-6:
+            noise = np.linalg.norm(np.nan_to_num(_run(model, inputs, training)[index]) - old)
+            if change > 3 * noise:
+                mode = "training" if training else "inference"
+                return f"in {mode}, output {index} differs by {change / (size or 1):.1%}"
+    return None
