@@ -95,7 +95,8 @@ def speed(folder):
     runs = in_process(tfmot, folder, [0], 16, settings, 3, backend="tensorflow")
     peer, table = min(run["seconds"] for (run,) in runs), pd.DataFrame(table).T
     ratios = table[names[1:]].div(table["plain"], axis=0).add_suffix(" / plain")
-    ratios["TFMOT / clustered"] = peer / table["16 clusters"]
+    # TFMOT runs on TensorFlow alone, so a ratio on another backend would compare backends.
+    ratios["TFMOT / clustered"] = peer / table["16 clusters"].filter(like="tensorflow")
     print(f"TFMOT: {peer:.2f} s an epoch", table.round(2), ratios.round(2).to_string(), sep="\n")
 
 

@@ -4,8 +4,8 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from selection_problems import forest, is_regression
-from sklearn import ensemble, feature_selection, linear_model, multiclass, preprocessing
+from selection_problems import f1, forest, is_regression
+from sklearn import cluster, ensemble, feature_selection, linear_model, multiclass, preprocessing
 
 warnings.simplefilter("ignore")
 
@@ -51,12 +51,12 @@ def extra_trees(x, y, seed, features):
     return _against_shuffled(lambda table: trees.fit(table, y).feature_importances_, x, seed)
 
 
-def boruta(x, y, seed, depth, jobs=1, iterations=30, trees=100):
+def boruta(x, y, seed, depth, jobs=1):
     from boruta import BorutaPy
 
     kind = ensemble.RandomForestRegressor if is_regression(y) else ensemble.RandomForestClassifier
     model = kind(max_depth=depth, max_features="sqrt", n_jobs=jobs)
-    fitted = BorutaPy(model, trees, max_iter=iterations, random_state=seed).fit(x, y)
+    fitted = BorutaPy(model, 100, max_iter=30, random_state=seed).fit(x, y)
     importance = np.nan_to_num(np.nanmean(fitted.importance_history_, axis=0))
     return importance - fitted.ranking_, fitted.support_
 
@@ -72,16 +72,27 @@ def mrmr(x, y, seed, denominator):
     return scores, None
 
 
-def lassonet(x, y, seed, hierarchy, multiplier=1.1):
+def lassonet(x, y, seed, hierarchy):
     import lassonet as package
 
     kind = package.LassoNetRegressor if is_regression(y) else package.LassoNetClassifier
     # Searching for the start of the path would take longer than the path itself.
-    options = {"lambda_start": 2, "path_multiplier": multiplier, "verbose": 0}
+    options = {"lambda_start": 2, "path_multiplier": 1.1, "verbose": 0}
     model = kind(M=hierarchy, random_state=seed, torch_seed=seed, **options)
     path = model.path(preprocessing.scale(x), preprocessing.scale(y) if is_regression(y) else y)
     survived = np.sum([step.selected.numpy() for step in path], axis=0)
     return survived.astype(float), min(path, key=lambda step: step.val_loss).selected.numpy()
+
+
+def top(scores, count):
+    return np.argsort(-scores, kind="stable")[:count]
+
+
+def f1s(scores, support, truth):
+    """F1 by the peer's own rule, or given the number if it has none, and by a two-means cut."""
+    own = top(scores, len(truth)) if support is None else np.flatnonzero(support)
+    halves = cluster.KMeans(2, n_init=5, random_state=0).fit_predict(scores[:, None])
+    return f1(own, truth), f1(np.flatnonzero(halves == halves[scores.argmax()]), truth)
 
 
 # Each with the settings that it is tuned over, and whether its result depends on the seed.

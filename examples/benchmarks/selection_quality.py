@@ -12,16 +12,11 @@ import joblib
 import numpy as np
 import pandas as pd
 import selection_problems as problems
-from selection_peers import PEERS
-from sklearn.cluster import KMeans
+from selection_peers import PEERS, f1s, top
 from sklearn.model_selection import train_test_split
 
 SEEDS = range(5)
 cached = joblib.Memory("output/selection", verbose=0).cache
-
-
-def top(scores, count):
-    return np.argsort(-scores, kind="stable")[:count]
 
 
 @cached
@@ -52,11 +47,7 @@ def peer_accuracy(peer, name, seed):
 @cached
 def peer_f1s(peer, name, seed, setting):
     x, y, truth = problems.planted(name, seed)
-    scores, support = PEERS[peer][0](x, y, seed, setting)
-    own = top(scores, len(truth)) if support is None else np.flatnonzero(support)
-    halves = KMeans(2, n_init=5, random_state=0).fit_predict(scores[:, None])
-    cut = np.flatnonzero(halves == halves[scores.argmax()])
-    return problems.f1(own, truth), problems.f1(cut, truth)
+    return f1s(*PEERS[peer][0](x, y, seed, setting), truth)
 
 
 def peer_f1(peer, name):

@@ -1,7 +1,8 @@
 """Seconds for automatic selection against LassoNet's path and Boruta, and how ours scales.
 
-The peers run with their default path and stopping rule on both cores. Our time is that of the
-first call in a fresh process, MCMC included, with the imports timed apart.
+Each peer runs on both cores with the settings of `selection_quality.py`, and the time is that of
+the run with the best F1. Ours is that of the first call in a fresh process, MCMC included, with
+the imports timed apart.
 """
 
 import importlib
@@ -21,7 +22,17 @@ def first_call(name):
         return importlib.import_module("keras_iobox").IOWFISelector
 
     imports, selector = timed(load)
-    return imports, timed(selector(random_state=0).fit, *problems.planted(name, 0)[:2])[0]
+    x, y, truth = problems.planted(name, 0)
+    seconds, fitted = timed(selector(random_state=0).fit, x, y)
+    return imports, seconds, problems.f1(fitted.get_support(indices=True), truth)
+
+
+def best_run(peer, name, **options):
+    """The F1 and the seconds of the peer's best setting."""
+    (x, y, truth), (select, settings, _) = problems.planted(name, 0), peers.PEERS[peer]
+    runs = [timed(select, x, y, 0, setting, **options) for setting in settings]
+    scored = [(max(peers.f1s(*found, truth)), seconds) for seconds, found in runs]
+    return max(scored, key=lambda run: (run[0], -run[1]))
 
 
 def scaling(rows, columns, density):
@@ -43,14 +54,11 @@ def scaling(rows, columns, density):
 
 def main():
     for name in ("madelon", "four XOR pairs"):
-        imports, ours = in_process(first_call, name, backend="tensorflow")
-        x, y, _ = problems.planted(name, 0)
-        lassonet, _ = timed(peers.lassonet, x, y, 0, 10, multiplier=1.02)
-        boruta, _ = timed(peers.boruta, x, y, 0, 5, jobs=2, iterations=100, trees="auto")
-        print(
-            f"{name}: {ours:.1f} s after {imports:.1f} s of imports; LassoNet {lassonet:.0f} s "
-            f"({lassonet / ours:.1f}x), Boruta {boruta:.0f} s ({boruta / ours:.1f}x)"
-        )
+        imports, ours, f1 = in_process(first_call, name, backend="tensorflow")
+        print(f"{name}: F1 {f1:.2f} in {ours:.1f} s, after {imports:.1f} s of imports")
+        for peer, options in (("LassoNet", {}), ("Boruta", {"jobs": 2})):
+            f1, seconds = best_run(peer, name, **options)
+            print(f"  {peer}: F1 {f1:.2f} in {seconds:.1f} s ({seconds / ours:.1f}x)", flush=True)
     for shape in ((20_000, 100, 1), (200_000, 100, 1), (5000, 5000, 0.002), (5000, 50_000, 0.002)):
         print("{} rows x {} columns, density {}:".format(*shape), end=" ")
         print("{:.1f} s, {:.0f} MB, F1 {:.2f}".format(*scaling(*shape)), flush=True)
