@@ -1,10 +1,10 @@
 """Whether `compress` keeps its default budget on new rows, by the number of validation rows.
 
 Each of 10 seeds draws its own training and validation rows, trains a model and compresses it with
-the defaults. The drop is then measured on 20,000 rows that played no part, as a share of the
-budget: a point of accuracy, or 5% of the squared error. Results are kept in `output/budget`.
+the defaults. The drop is then measured on 20,000 rows that played no part. The budget is a
+point of accuracy. Results are kept in `output/budget`.
 
-Usage: budget.py [mixture] [fashion] [regression]
+Usage: budget.py [mixture] [fashion]
 """
 
 import json
@@ -37,21 +37,8 @@ def fashion(rng, rows):
     return x[chosen], y[chosen], mlp(keras, (784, 64, 10))
 
 
-def regression(rng, rows):
-    x = rng.normal(size=(rows, 8)).astype("float32")
-    y = np.sin(x[:, 0]) + 0.5 * x[:, 1] * x[:, 2] + 0.3 * x[:, 3] + 0.2 * rng.normal(size=rows)
-    hidden = [keras.layers.Dense(units, "relu") for units in (64, 32)]
-    model = keras.Sequential([keras.Input((8,)), *hidden, keras.layers.Dense(1)])
-    model.compile("adam", "mse")
-    return x, y.astype("float32"), model
-
-
 # With the number of training rows.
-WORKLOADS = {
-    "mixture": (mixture, 1000),
-    "fashion": (fashion, 4000),
-    "regression": (regression, 2000),
-}
+WORKLOADS = {"mixture": (mixture, 1000), "fashion": (fashion, 4000)}
 
 
 def run(name, seed, validation_rows):
@@ -70,11 +57,9 @@ def run(name, seed, validation_rows):
         m.evaluate(*new, batch_size=4000, verbose=0, return_dict=True)[result.monitor]
         for m in (model, result.model)
     )
-    drop, budget = (
-        (after - before, 0.05 * before) if name == "regression" else (before - after, 0.01)
-    )
+    drop = before - after
     return {
-        "spent": drop / budget,
+        "points": 100 * drop,
         "covered": bool(result.interval[0] <= drop <= result.interval[1]),
         "bytes": result.bytes,
         "original": int(result.trials["bytes"][0]),
@@ -91,7 +76,7 @@ def main():
     FOLDER.mkdir(parents=True, exist_ok=True)
     names = [name for name in sys.argv if name in WORKLOADS] or WORKLOADS
     runs = [kept(name, seed, rows) for name in names for rows in VALIDATION_ROWS for seed in SEEDS]
-    columns = {"spent": ["mean", "max"], "covered": "sum", "bytes": "mean", "original": "mean"}
+    columns = {"points": ["mean", "max"], "covered": "sum", "bytes": "mean", "original": "mean"}
     print(pd.DataFrame(runs).groupby(["workload", "validation rows"]).agg(columns).round(2))
 
 

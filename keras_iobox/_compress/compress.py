@@ -74,7 +74,7 @@ def compress(
     iobox.save_compact(result.model, "model.iobox")
     ```
     """
-    check_built(model)
+    _check_model(model)
     _check_budget(max_drop, max_bytes)
     check_choice("mode", mode, ("auto", "min", "max"))
     check_choice("verbose", verbose, (0, 1, 2))
@@ -115,6 +115,15 @@ def _search(
         search.by_fine_tuning(epochs)
         if trials.best.method != "fine-tuned":  # Tuning did not pay, as when the model overfits.
             search.by_rounding(thorough=True)
+
+
+def _check_model(model: keras.Model) -> None:
+    if isinstance(model, keras.Model) and type(model).call is keras.Model.call:
+        raise ValueError(
+            f"The model {model.name!r} has no `call`, so it makes no predictions to keep. Give it "
+            "one, or compress the part that you will ship, such as its encoder."
+        )
+    check_built(model)
 
 
 def _check_budget(max_drop: float | None, max_bytes: int | None) -> None:

@@ -91,10 +91,16 @@ def prepare(
     with blaming("validation_data", model):
         rows = _validation_rows(checks, in_order=is_stateful(model))
 
+    if not limits.batches(rows):
+        raise ValueError(
+            f"`validation_data` has fewer rows than the model's batch size of {limits.batch_size}. "
+            "Pass at least one whole batch."
+        )
+
     missing = _ENOUGH_ROWS - sum(part.size for part in rows)
     withheld = []
     if withhold and missing > 0 and not is_stateful(model):
-        most = min(missing, max(limits.rows, _WITHHELD_ROWS))
+        most = min(missing, max(limits.rows, _WITHHELD_ROWS), limits.output_rows)
         withheld = source.withhold(most, _WITHHELD_SHARE)
     train, own_options = source.for_fit()
     return Data(train, source.steps, options | own_options, rows, withheld, limits)

@@ -95,9 +95,11 @@ class Source:
             rows = sample(self.batches(), True, count, self._rng) if count else []
             self._data = take(whole, np.sort(order[count:]))
             return rows
-        count = int(min(most, share * self.steps * next(self.batches()).size))
-        if count:
-            self._withheld = sample(self.epoch(), True, count, self._rng)
+        # Copies of a row go together, so the share is one of the distinct rows.
+        for part in sample(self.epoch(), True, int(most / share), self._rng):
+            distinct = np.sort(np.unique(_row_keys(part), return_index=True)[1])
+            if count := int(share * len(distinct)):
+                self._withheld.append(part.take(distinct[:count]))
         return self._withheld
 
     def for_fit(self) -> tuple[Any, dict[str, Any]]:
@@ -116,14 +118,10 @@ class Source:
         """Pass after pass. A dataset may shuffle its rows, so withheld ones are known by value."""
         withheld = {key for part in self._withheld for key in _row_keys(part)}
         while True:
-            any_left = False
             for batch in self.batches(shuffle=True):
                 kept = np.flatnonzero([key not in withheld for key in _row_keys(batch)])
                 if len(kept):
-                    any_left = True
                     yield batch.take(np.resize(kept, batch.size))  # One size, one compilation.
-            if not any_left:  # Every row is a copy of a withheld one, so none can be new.
-                withheld = set()
             if isinstance(self._data, keras.utils.PyDataset):
                 self._data.on_epoch_end()
 

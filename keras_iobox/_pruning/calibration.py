@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -22,9 +23,16 @@ _BATCH_NUMBERS = 2**23
 
 
 class Limits(NamedTuple):
-    """The most rows in a sample and in a batch, and whether each batch must have that many."""
+    """How many rows the model can take.
+
+    Attributes:
+        rows: In a sample whose activations are kept.
+        output_rows: In a sample of which only the outputs are kept.
+        batch_size: In a batch; with `exact`, no fewer either.
+    """
 
     rows: int
+    output_rows: int
     batch_size: int
     exact: bool
 
@@ -41,7 +49,11 @@ def measure_limits(model: keras.Model, batch: Batch) -> Limits:
     batch_size = fixed or int(np.clip(_BATCH_NUMBERS // largest, 1, 1024))
     fewest = 2 * max(_FEWEST_ROWS, 2 * (fixed or 0))
     sample_size = max(min(int(_SAMPLE_NUMBERS // largest), _MOST_ROWS), fewest)
-    return Limits(sample_size, batch_size, exact=fixed is not None)
+    with inference():
+        outputs = _floats(model(to_tensors(rows.x)))
+    output_numbers = sum(math.prod(output.shape) for output in outputs) / rows.size
+    output_rows = max(int(_SAMPLE_NUMBERS // max(output_numbers, 1)), sample_size)
+    return Limits(sample_size, output_rows, batch_size, exact=fixed is not None)
 
 
 @contextmanager

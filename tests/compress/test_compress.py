@@ -38,17 +38,25 @@ def test_max_drop_gives_the_smallest_that_passes_and_leaves_the_model_alone(tmp_
 
 
 @once
-def test_max_bytes_is_never_exceeded_and_an_impossible_one_gives_the_closest(tmp_path):
+def test_max_bytes_is_never_exceeded(tmp_path):
     frames = pd.DataFrame(X, index=np.arange(640)[::-1]), pd.Series(Y)
-    result = compress(trained(), frames, validation_data=None, max_bytes=400, epochs=4)
+    result = compress(trained(), frames, validation_data=None, max_bytes=400, epochs=2)
     iobox.save_compact(result.model, path := tmp_path / "m.iobox")
     assert path.stat().st_size <= 400
-    assert result.score > 0.9
-    with pytest.raises(
-        iobox.BudgetError, match=r"max_bytes=50\. The closest has \d+ bytes"
-    ) as error:
-        compress(trained(), max_bytes=50, epochs=0)
-    assert error.value.closest.bytes <= 1.02 * error.value.closest.trials["bytes"].min()
+    assert (result.score > 0.9, result.notes) == (True, ())
+
+
+@once
+def test_an_impossible_max_bytes_gives_the_closest_and_a_ruinous_one_says_what_it_cost():
+    stack = [layers.Dense(24), layers.UnitNormalization(), layers.Dense(3, "softmax")]
+    model = compiled(keras.Sequential([keras.Input((12,)), *stack]))
+    model.fit(*TRAIN, epochs=4, verbose=0)
+    with pytest.raises(iobox.BudgetError, match=r"max_bytes=50\. The closest has \d+ b") as error:
+        compress(model, max_bytes=50, epochs=0)
+    closest = error.value.closest
+    assert closest.bytes <= 1.02 * closest.trials["bytes"].min()
+    with pytest.warns(UserWarning, match=r"gave up much .* accuracy went from 0\.9\d* to 0\.[2-7]"):
+        compress(model, max_bytes=closest.bytes, epochs=0)
 
 
 @once

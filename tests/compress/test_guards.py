@@ -126,12 +126,6 @@ def test_fifty_validation_rows_are_not_fitted(seed):
 
 
 @once
-def test_max_bytes_says_what_it_cost():
-    with pytest.warns(UserWarning, match=r"gave up much .* accuracy went from 0\.8\d+ to 0\.[2-6]"):
-        run(compiled(network(4, "softmax")), mixture, max_bytes=175)
-
-
-@once
 def test_a_year_column_and_offset_outputs_compress_like_centred_ones():
     def make(rows, seed):
         x, y = line(rows, seed)

@@ -226,6 +226,15 @@ def test_withheld_rows_are_never_trained_on(as_dataset):
 
 
 @once
+def test_an_endless_dataset_of_few_rows_keeps_some_to_train_on():
+    import tensorflow as tf
+
+    train = tf.data.Dataset.from_tensor_slices((X[:40], Y[:40])).repeat().batch(32)
+    data = prepare(mlp(), train, VALIDATION, {"steps_per_epoch": 50}, withhold=True)
+    assert len(set(concatenate(stream(data.train)[0]).x[:, 0])) == 30
+
+
+@once
 def test_validation_rows_are_shuffled_and_streams_are_bounded(monkeypatch):
     rows = np.arange(100)
     data = prepare(mlp(), (X[:100], rows, rows), None, {}, withhold=False)
