@@ -1,8 +1,6 @@
 """The public function: its checks, and the order of the search."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Literal
 
 import keras
@@ -17,7 +15,6 @@ from keras_iobox._compress.rows import Rows, reset_states
 from keras_iobox._compress.search import Search, can_shrink, sort_kernels
 from keras_iobox._compress.trials import Trials
 from keras_iobox._compress.widths import Widths
-from keras_iobox._data import to_numpy
 from keras_iobox._graph.equivalence import difference
 from keras_iobox._graph.layers import non_finite
 from keras_iobox._graph.surgery import check_built, narrow_copy
@@ -90,17 +87,16 @@ def compress(
     if epochs is None:
         epochs = min(max(math.ceil(_ENOUGH_STEPS / data.steps), _FEWEST_EPOCHS), _MOST_EPOCHS)
 
-    with _keeping_metrics(model):
-        labelled = _check_labels(start, data, calibration, monitor, trains=epochs > 0)
-        evaluator = Evaluator(start, data, labelled, monitor, mode, max_drop)
-        trials, notes = Trials(evaluator, max_bytes, verbose), []
-        trials.add("original", start)
-        try:
-            _search(start, data, calibration, trials, epochs)
-        except (Exception, KeyboardInterrupt) as error:
-            if len(trials.all) == 1:
-                raise
-            notes.append(f"The search was cut short by {error!r}; this is the best model so far.")
+    labelled = _check_labels(start, data, calibration, monitor, trains=epochs > 0)
+    evaluator = Evaluator(start, data, labelled, monitor, mode, max_drop)
+    trials, notes = Trials(evaluator, max_bytes, verbose), []
+    trials.add("original", start)
+    try:
+        _search(start, data, calibration, trials, epochs)
+    except (Exception, KeyboardInterrupt) as error:
+        if len(trials.all) == 1:
+            raise
+        notes.append(f"The search was cut short by {error!r}; this is the best model so far.")
     return conclude(model, trials, inputs, skipped, notes)
 
 
@@ -179,14 +175,3 @@ def _check_labels(
         for batch in (first, *calibration.gaps):
             checked_readings(model, Rows([batch]), "train_data")
     return labelled
-
-
-@contextmanager
-def _keeping_metrics(model: keras.Model) -> Iterator[None]:
-    """Copies are compiled with the user's own metric objects."""
-    states = [(variable, to_numpy(variable)) for variable in model.metrics_variables]
-    try:
-        yield
-    finally:
-        for variable, values in states:
-            variable.assign(values)

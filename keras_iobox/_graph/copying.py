@@ -1,5 +1,6 @@
 """Making fresh Keras objects like the user's, whether or not their classes are registered."""
 
+import copy
 import functools
 import inspect
 import tempfile
@@ -208,9 +209,33 @@ def _fresh_optimizer(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.
         return keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(optimizer))
 
 
+def _fresh_metric(metric: Any) -> Any:
+    """A metric object with its own variables. A custom one's config may lack its settings.
+
+    If two models shared one, the first `evaluate` of the second would start from the other's sums.
+    """
+    if not isinstance(metric, keras.Metric):
+        return metric
+    twin = object.__new__(type(metric))
+    copies: dict[int, Any] = {id(metric): twin}
+    for part in keras.tree.flatten(list(vars(metric).values())):
+        if id(part) in copies:
+            continue
+        if isinstance(part, keras.Variable):
+            settings = {"trainable": False, "aggregation": part.aggregation, "name": part.name}
+            copies[id(part)] = keras.Variable(to_numpy(part), dtype=part.dtype, **settings)
+        elif isinstance(part, keras.Metric | keras.Layer | keras.losses.Loss):
+            copies[id(part)] = _fresh_metric(part)
+    vars(twin).update(copy.deepcopy(vars(metric), copies))
+    twin.reset_state()
+    return twin
+
+
 def compile_like(model: keras.Model, source: keras.Model, **changes: Any) -> None:
-    """Compile `model` with the loss and metrics of `source`, and a fresh optimizer like its."""
+    """Compile `model` with the loss of `source`, and fresh metrics and an optimizer like its."""
     arguments = {**compile_arguments(source), **changes}
+    for name in ("metrics", "weighted_metrics"):
+        arguments[name] = keras.tree.map_structure(_fresh_metric, arguments[name])
     if "optimizer" not in changes and isinstance(source.optimizer, keras.optimizers.Optimizer):
         arguments["optimizer"] = _fresh_optimizer(source.optimizer)
     keras.Model.compile(model, **arguments)

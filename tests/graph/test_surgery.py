@@ -270,3 +270,28 @@ def test_a_copy_that_predicts_otherwise_is_an_error():
     model.layers[2].kernel.assign(array(model.layers[2].kernel) * (np.arange(6) > 2)[:, None])
     with pytest.raises(ValueError, match=r"in inference, output 0 differs by \d+.*register_rule"):
         iobox.remove_dead_units(model)
+
+
+class Above(keras.Metric):
+    """Its config has no `level`."""
+
+    def __init__(self, level=0.0):
+        super().__init__(name="above")
+        self.level, self.mean = level, keras.metrics.Mean()
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.mean.update_state(keras.ops.cast(y_pred > self.level, "float32"))
+
+    def result(self):
+        return self.mean.result()
+
+
+def test_the_copy_has_metrics_of_its_own():
+    (x, y), model = blobs(), keras.Sequential([keras.Input((12,)), layers.Dense(1, "sigmoid")])
+    model.compile(loss="mse", metrics=[keras.metrics.AUC(), keras.metrics.Recall(0.3), Above(0.7)])
+    small = iobox.remove_dead_units(model)
+    expected = model.evaluate(x[:99], y[:99] == 1, verbose=0)
+    model.evaluate(-x, y == 1, verbose=0)
+    states = [array(variable).copy() for variable in model.metrics_variables]
+    assert small.evaluate(x[:99], y[:99] == 1, verbose=0) == pytest.approx(expected)
+    assert_same_weights(list(map(array, model.metrics_variables)), states)
