@@ -77,6 +77,16 @@ def new_train_function(model: keras.Model) -> Callable[..., Any]:
         return model.train_function
 
 
+class _AsConstraint(keras.constraints.Constraint):
+    """Keras 3.12 takes no plain function as a variable's constraint."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, weights: Any) -> Any:
+        return self._function(weights)
+
+
 def run_next_step_with(
     model: keras.Model,
     function: Callable[..., Any],
@@ -93,7 +103,7 @@ def run_next_step_with(
         own_constraints = [(variable, variable.constraint) for variable, _ in constraints]
         try:
             for variable, constraint in constraints:
-                variable.constraint = constraint
+                variable.constraint = _AsConstraint(constraint)
             return function(*args)
         finally:
             for variable, constraint in own_constraints:
@@ -133,7 +143,7 @@ def save_checkpoint(
         checkpoint._save_model(epoch, batch, logs)
 
 
-def save_orbax_step(checkpoint: keras.callbacks.OrbaxCheckpoint) -> None:
+def save_orbax_step(checkpoint: Any) -> None:
     latest = checkpoint.checkpointer.latest
     checkpoint._save_checkpoint(latest.step + 1 if latest else 0)
     checkpoint.wait_until_finished()

@@ -16,12 +16,12 @@ from keras_iobox._keras_internals import (
 
 class Siblings:
     def __init__(self, callbacks: list[keras.callbacks.Callback]) -> None:
-        def of(kind: type) -> list[Any]:
+        def of(kind: Any) -> list[Any]:
             return [callback for callback in callbacks if isinstance(callback, kind)]
 
         self._stoppers = of(keras.callbacks.EarlyStopping)
         self._checkpoints = of(keras.callbacks.ModelCheckpoint)
-        self._orbax = of(keras.callbacks.OrbaxCheckpoint)
+        self._orbax = of(getattr(keras.callbacks, "OrbaxCheckpoint", ()))
         self._reducers = of(keras.callbacks.ReduceLROnPlateau)
         self.backups = of(keras.callbacks.BackupAndRestore)
 

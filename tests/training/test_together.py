@@ -152,6 +152,7 @@ def test_a_checkpoint_inside_an_epoch_is_clustered(tmp_path):
 
 
 @pytest.mark.skipif(BACKEND != "jax", reason="Orbax is slow to import, and is made for JAX")
+@pytest.mark.skipif(not hasattr(callbacks, "OrbaxCheckpoint"), reason="needs a newer Keras")
 @pytest.mark.parametrize("when", ["best", "inside an epoch", "at the end"])
 def test_an_orbax_checkpoint_ends_as_the_compressed_model(when, tmp_path):
     pytest.importorskip("orbax.checkpoint")
