@@ -9,7 +9,7 @@ import inspect
 import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
@@ -38,20 +38,44 @@ def calling_list(callback: keras.callbacks.Callback) -> keras.callbacks.Callback
     return None
 
 
-def training_inputs() -> Any:
-    """The inputs of one batch of the `fit` that is calling."""
+def training_batch() -> tuple[Any, Any, Any]:
+    """The inputs, labels and sample weights of one batch of the `fit` that is calling."""
     for names in _callers_locals():
         if "epoch_iterator" in names:
-            batch = next(iter(names["epoch_iterator"].data_adapter.get_numpy_iterator()))
-            names["epoch_iterator"].reset()
-            return keras.utils.unpack_x_y_sample_weight(batch)[0]
+            try:
+                batch = next(_numpy_iterator(names["epoch_iterator"].data_adapter))
+            finally:
+                names["epoch_iterator"].reset()
+            return keras.utils.unpack_x_y_sample_weight(batch)
     raise RuntimeError("The keras_iobox callbacks only run inside `model.fit`.")
+
+
+def training_inputs() -> Any:
+    return training_batch()[0]
 
 
 def numpy_batches(x: Any, y: Any, sample_weight: Any, batch_size: int) -> tuple[Any, int | None]:
     """Batches of anything that `fit` takes, and their number if it is known."""
-    adapter = get_data_adapter(x, y, sample_weight, batch_size=batch_size)
-    return adapter.get_numpy_iterator(), adapter.num_batches
+    # With several processes, a distribution would refuse arrays and shard anything else.
+    distribution = keras.distribution.distribution()
+    keras.distribution.set_distribution(None)
+    try:
+        adapter = get_data_adapter(x, y, sample_weight, batch_size=batch_size)
+    finally:
+        keras.distribution.set_distribution(distribution)
+    return _numpy_iterator(adapter), adapter.num_batches
+
+
+def _numpy_iterator(adapter: Any) -> Iterator[Any]:
+    """Keras's own fails on a `tf.distribute` dataset, whose batches have a part a replica."""
+    dataset: Any = getattr(adapter, "_dataset", None)
+    if not type(dataset).__name__.startswith("DistributedDataset"):
+        return iter(adapter.get_numpy_iterator())
+
+    def joined(value: Any) -> np.ndarray:
+        return np.concatenate([part.numpy() for part in getattr(value, "values", [value])])
+
+    return (keras.tree.map_structure(joined, batch) for batch in dataset)
 
 
 @contextmanager
@@ -136,17 +160,46 @@ def saves_after_batch(saver: keras.callbacks.Callback, batch: int) -> bool:
     return copy.copy(saver)._should_save_on_batch(batch)
 
 
-def save_checkpoint(
-    checkpoint: keras.callbacks.ModelCheckpoint, epoch: int, batch: int, logs: dict[str, Any]
-) -> None:
-    with replaced(checkpoint, "save_best_only", False):
-        checkpoint._save_model(epoch, batch, logs)
+def skip_save(checkpoint: Any, batch: int) -> None:
+    """Count a batch as the checkpoint's own hook would, and write nothing."""
+    checkpoint._should_save_on_batch(batch)
+
+
+def has_seen_an_epoch(checkpoint: Any) -> bool:
+    """Until it has, a checkpoint's `best` is its `initial_value_threshold`."""
+    return checkpoint.monitor_op is not None
+
+
+def save_checkpoint(checkpoint: keras.callbacks.ModelCheckpoint, path: str) -> None:
+    """Write the model to `path` now, as the checkpoint would."""
+    literal = path.replace("{", "{{").replace("}", "}}")
+    with replaced(checkpoint, "save_best_only", False), replaced(checkpoint, "filepath", literal):
+        checkpoint._save_model(0, None, {})
 
 
 def save_orbax_step(checkpoint: Any) -> None:
-    latest = checkpoint.checkpointer.latest
-    checkpoint._save_checkpoint(latest.step + 1 if latest else 0)
+    with orbax_steps_rising(checkpoint):
+        checkpoint._save_checkpoint(0)
     checkpoint.wait_until_finished()
+
+
+def orbax_steps_rising(checkpoint: Any) -> AbstractContextManager:
+    """Orbax drops a step that is not past its latest, and each fit counts its epochs anew."""
+    own_save = checkpoint._save_checkpoint
+
+    def save(step: int, logs: Any = None) -> None:
+        latest = checkpoint.checkpointer.latest
+        own_save(max(step, latest.step + 1) if latest else step, logs)
+
+    return replaced(checkpoint, "_save_checkpoint", save)
+
+
+def tuner_objectives(callback: keras.callbacks.Callback) -> list[Any]:
+    """What KerasTuner ranks epochs by, if this is the callback with which it keeps the best."""
+    kind = type(callback)
+    if not (kind.__name__ == "SaveBestEpoch" and kind.__module__.startswith("keras_tuner")):
+        return []
+    return getattr(callback.objective, "objectives", [callback.objective])
 
 
 def child_layers(layer: keras.Layer) -> list[keras.Layer]:

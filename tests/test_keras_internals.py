@@ -52,6 +52,15 @@ def test_asking_whether_a_checkpoint_saves_does_not_count_as_a_batch():
     assert [internals.saves_after_batch(checkpoint, n) for n in (2, 2, 1)] == [True, True, False]
 
 
+def test_a_skipped_save_counts_as_one_and_a_threshold_is_told_from_a_score(tmp_path):
+    checkpoint = keras.callbacks.ModelCheckpoint(tmp_path / "m.keras", "loss", save_freq=5)
+    internals.skip_save(checkpoint, 4)
+    assert not internals.saves_after_batch(checkpoint, 5)
+    assert not internals.has_seen_an_epoch(checkpoint)
+    checkpoint.on_epoch_end(0)
+    assert internals.has_seen_an_epoch(checkpoint)
+
+
 def test_only_a_model_that_runs_its_graph_is_a_function():
     class OwnCall(keras.Sequential):
         def call(self, inputs):

@@ -1,5 +1,9 @@
 """The stage that sets the In-and-Out Weight Box."""
 
+import contextlib
+from typing import Any
+
+import keras
 import numpy as np
 
 from keras_iobox._arguments import check_between, check_choice
@@ -9,7 +13,7 @@ from keras_iobox._keras_internals import leaf_optimizers
 from keras_iobox._methods import box
 from keras_iobox._training.results import BoxResult, KernelBox
 from keras_iobox._training.stage import Stage
-from keras_iobox._training.state import FitState
+from keras_iobox._training.state import FitState, has_call
 
 # What a whole light phase takes off the small weights, in units of the weights' rms.
 _SHRINKAGE = 1.5
@@ -58,12 +62,13 @@ class InOutBoxCallback(Stage[BoxResult]):
         check_choice("zero_inner", zero_inner, (False, True))
         self.alpha, self.beta, self.zero_inner = alpha, beta, zero_inner
 
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        return self.alpha, self.beta, self.zero_inner
+
     def prepare(self, fit: FitState) -> None:
-        first = None
-        if self.layers is None:
-            first = reading_the_inputs(fit.model, fit.kernels, fit.inputs())
+        first = _input_kernels(fit) if self.layers is None else None
         self._kernels, self._skipped = fit.eligible(self.layers, among=first)
-        self._shrinkage = dict.fromkeys((kernel.name for kernel in self._kernels), 0.0)
         self._decays = any(leaf.weight_decay for leaf in leaf_optimizers(fit.model.optimizer))
 
     def lead_up(self, fit: FitState, done: float, share: float) -> None:
@@ -74,7 +79,7 @@ class InOutBoxCallback(Stage[BoxResult]):
             values = hold.read()
             if np.isfinite(values).all() and not box.is_separated(values):
                 hold.write(box.shrink(values, amount := _SHRINKAGE * share))
-                self._shrinkage[kernel.name] += amount
+                self.progress[kernel.name] = self.progress.get(kernel.name, 0.0) + amount
 
     def apply(self, fit: FitState) -> BoxResult:
         boxes, skipped = {}, dict(self._skipped)
@@ -108,7 +113,7 @@ class InOutBoxCallback(Stage[BoxResult]):
             p2=p2,
             outer_share=float(outer.mean()),
             inner_share=float(1 - outer.mean()),
-            shrinkage=self._shrinkage[kernel.name],
+            shrinkage=self.progress.get(kernel.name, 0.0),
             fallback=f"closest attainable {' and '.join(inexact)}" if inexact else None,
         )
 
@@ -116,3 +121,22 @@ class InOutBoxCallback(Stage[BoxResult]):
         for kernel in self._kernels:
             if found := result.kernels.get(kernel.name):
                 fit.hold(kernel).box = found.p1, found.p2
+
+
+def _input_kernels(fit: FitState) -> list[Kernel]:
+    """A model with no `call`, such as a VAE or a GAN, reads its inputs with an inner model."""
+    inputs = fit.inputs()
+    if has_call(fit.model):
+        return reading_the_inputs(fit.model, fit.kernels, inputs)
+    found = []
+    for inner in fit.model.layers:
+        if isinstance(inner, keras.Model):
+            with contextlib.suppress(Exception):  # It takes other inputs, as a decoder does.
+                found += reading_the_inputs(inner, fit.kernels, inputs)
+    if not found:
+        raise ValueError(
+            f"The model {fit.model.name!r} has no `call`, and no model inside it takes the inputs "
+            "of `fit`, so InOutBoxCallback cannot find the layers that read them. Name those with "
+            "`layers=`."
+        )
+    return found

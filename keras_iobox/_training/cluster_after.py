@@ -1,7 +1,7 @@
 """The stage that ties weights to shared values."""
 
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -57,9 +57,23 @@ class ClusterAfter(Stage[ClusteringResult]):
         check_choice("per_channel", per_channel, (False, True))
         self.num_clusters, self.init, self.per_channel = int(num_clusters), init, per_channel
 
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        return self.num_clusters, self.per_channel
+
     def prepare(self, fit: FitState) -> None:
         self._kernels, self._skipped = fit.eligible(self.layers)
         fit.claim_values(self._kernels, type(self).__name__, alone=False)
+
+    def is_met(self, fit: FitState) -> bool:
+        def is_tied(hold: Hold) -> bool:
+            if hold.ties is None:
+                return False
+            values = hold.read()
+            columns = values.reshape(-1, values.shape[-1] if self.per_channel else 1)
+            return all(len(np.unique(column)) <= self.num_clusters for column in columns.T)
+
+        return all(is_tied(fit.hold(kernel)) for kernel in self._kernels)
 
     def apply(self, fit: FitState) -> ClusteringResult:
         counts = {}

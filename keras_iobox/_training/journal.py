@@ -1,7 +1,8 @@
-"""The stages' progress, stored with `BackupAndRestore`'s files so that a resumed fit knows it."""
+"""The stages' progress, kept for a fit that resumes from a backup or carries on from the last."""
 
 import dataclasses
 import json
+import weakref
 from typing import Any
 
 import keras
@@ -10,6 +11,9 @@ from keras_iobox._keras_internals import files
 from keras_iobox._training import results
 
 _FILE = "keras_iobox.json"
+
+# The entries of each model's last fit. They are kept here so that the model holds nothing of ours.
+last_fit: weakref.WeakKeyDictionary[keras.Model, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def write(backup: keras.callbacks.BackupAndRestore, entries: dict[str, Any]) -> None:

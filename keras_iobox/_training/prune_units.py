@@ -81,6 +81,10 @@ class PruneHiddenUnits(Stage[PruningResult]):
         self.data = data
         self._recipe = Recipe(settings, budget, self.layers, refit, seed)
 
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        return self._recipe.method, self._recipe.budget, self._recipe.refit
+
     def prepare(self, fit: FitState) -> None:
         self._pruner = Pruner(fit.model, self.data, self._recipe)
 

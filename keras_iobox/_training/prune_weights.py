@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import keras
 import numpy as np
@@ -75,6 +76,10 @@ class PruneWeights(GradualStage[SparsityResult]):
             check_between("sparsity", sparsity, 0, 1)
         self.sparsity, self.per_layer = sparsity, per_layer
 
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        return self.sparsity, self.per_layer
+
     def prepare(self, fit: FitState) -> None:
         """Sort the kernels into pools, each of which has one threshold and one share."""
         self._pools: list[tuple[list[Kernel], float]] = []
@@ -109,6 +114,11 @@ class PruneWeights(GradualStage[SparsityResult]):
                 total = sum(math.prod(kernel.variable.shape) for kernel in pool)
                 masks = magnitude.smallest(weights, total, share) if pool else []
             yield from zip(pool, masks, strict=True)
+
+    def is_met(self, fit: FitState) -> bool:
+        if all(fit.hold(k).zeros is None for kernels, _ in self._pools for k in kernels):
+            return False
+        return not any(fit.hold(kernel).read()[mask].any() for kernel, mask in self._masks(fit, 1))
 
     def lead_up(self, fit: FitState, done: float, share: float) -> None:
         for kernel, mask in self._masks(fit, done):

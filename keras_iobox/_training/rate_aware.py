@@ -1,5 +1,7 @@
 """The stage that trades accuracy against file size."""
 
+from typing import Any
+
 import numpy as np
 
 from keras_iobox._arguments import check_between
@@ -52,6 +54,10 @@ class RateAware(GradualStage[RateResult]):
         check_between("bits_per_weight", bits_per_weight, 0.001, 10)
         self.bits_per_weight = float(bits_per_weight)
 
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        return (self.bits_per_weight,)
+
     def prepare(self, fit: FitState) -> None:
         self._kernels, self._skipped = fit.eligible(self.layers)
         fit.claim_values(self._kernels, type(self).__name__, alone=True)
@@ -72,7 +78,6 @@ class RateAware(GradualStage[RateResult]):
         weights = [hold.read() for hold in self._holds]
         steps = steps or grid_steps(weights, self._squares(fit), bits)
         self._control = RateControl(weights, steps)
-        self._first_bits = max(self._control.bits, self._budget)
         return self._control
 
     def _absorb(self, fit: FitState, control: RateControl, target: float) -> bool:
@@ -92,13 +97,18 @@ class RateAware(GradualStage[RateResult]):
             return
         # Grids start a little finer than the budget allows, and the penalty takes off the rest.
         extra = min(1.5 * self.bits_per_weight, 0.5, 2 ** (0.5 - self.bits_per_weight))
-        control = self._control or self._take_over(fit, self._budget + extra * self._count, None)
-        target = self._budget * (self._first_bits / self._budget) ** ((1 - done) ** 2)
+        bits = self._budget + extra * self._count
+        control = self._control or self._take_over(fit, bits, self.progress.get("steps"))
+        if not self.progress:
+            self.progress = {"steps": control.steps, "bits": max(control.bits, self._budget)}
+        target = self._budget * (self.progress["bits"] / self._budget) ** ((1 - done) ** 2)
         if self._absorb(fit, control, target):
             for hold, latent, step in zip(self._holds, control.latent, control.steps, strict=True):
                 hold.write(latent * step)
 
     def apply(self, fit: FitState) -> RateResult:
+        if self._control is None and self.progress:  # The lead-up was in an earlier fit.
+            self._take_over(fit, self._budget, self.progress["steps"])
         if (control := self._control) is None:
             # With no lead-up, coarser grids do less harm than the penalty would.
             excess = self._take_over(fit, self._budget, None).bits - self._budget

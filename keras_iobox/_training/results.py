@@ -13,7 +13,8 @@ class StageResult:
     Attributes:
         skipped: Why each chosen layer or kernel was left alone, by name.
         epoch: Epochs trained before the stage; fractional if it fell inside one.
-        recovered: False if training had already ended, so the model could not adapt.
+        recovered: False if the model could not adapt: training had ended, or the learning rate
+            had fallen to zero.
     """
 
     skipped: dict[str, str]

@@ -1,32 +1,62 @@
 """Keeping Keras's own callbacks from bringing back the model of an earlier stage."""
 
-from pathlib import Path
 from typing import Any
 
 import keras
 
-from keras_iobox._keras_internals import (
-    files,
-    replaced,
-    save_checkpoint,
-    save_orbax_step,
-    saves_after_batch,
-)
+from keras_iobox._keras_internals import saves_after_batch, tuner_objectives
+from keras_iobox._training.checkpoints import BestOnly, Level
+from keras_iobox._training.stores import store_of
+from keras_iobox._training.tuner import TunerCheckpoint
 
 
 class Siblings:
+    """The other callbacks of a fit.
+
+    Attributes:
+        callbacks: What the fit is to call. Each callback that keeps a best model is wrapped.
+    """
+
     def __init__(self, callbacks: list[keras.callbacks.Callback]) -> None:
-        def of(kind: Any) -> list[Any]:
-            return [callback for callback in callbacks if isinstance(callback, kind)]
+        self.callbacks = [_wrapped(callback) for callback in callbacks]
+
+        def of(kind: type) -> list[Any]:
+            return [callback for callback in self.callbacks if isinstance(callback, kind)]
 
         self._stoppers = of(keras.callbacks.EarlyStopping)
-        self._checkpoints = of(keras.callbacks.ModelCheckpoint)
-        self._orbax = of(getattr(keras.callbacks, "OrbaxCheckpoint", ()))
         self._reducers = of(keras.callbacks.ReduceLROnPlateau)
+        self._best_only = of(BestOnly)
+        self._tuners = of(TunerCheckpoint)
+        self._stores = list(filter(None, map(store_of, callbacks)))
         self.backups = of(keras.callbacks.BackupAndRestore)
 
+    @property
+    def keeps_best(self) -> bool:
+        return bool(self._best_only or self._tuners)
+
+    @property
+    def shortest_plateau(self) -> int | None:
+        """The fewest epochs after which `EarlyStopping` can stop a fit, if there is one."""
+        return min((stopper.patience + 1 for stopper in self._stoppers), default=None)
+
+    def check_tuner(self, fixed_epochs: list[float], epochs: int) -> None:
+        if self._tuners and (latest := max(fixed_epochs, default=0)) >= epochs:
+            raise ValueError(
+                f"KerasTuner scores a trial by its compressed epochs, but a stage ends at epoch "
+                f"{latest:g} and this trial has epochs={epochs}. Leave `start_from_epoch` and "
+                "`end_epoch` out, so that the stages fit into each trial, or raise `epochs`."
+            )
+
+    def begin(self, came_compressed: bool) -> None:
+        for checkpoint in self._best_only:
+            checkpoint.begin(came_compressed)
+
+    def enter(self, level: Level) -> None:
+        for checkpoint in (*self._best_only, *self._tuners):
+            checkpoint.enter(level)
+
     def saving_after(self, batch: int) -> list[keras.callbacks.Callback]:
-        savers = [*self._checkpoints, *self._orbax, *self.backups]
+        savers = [*(store.checkpoint for store in self._stores), *self.backups]
         return [saver for saver in savers if saves_after_batch(saver, batch)]
 
     def overrule_plateau(self, model: keras.Model, epoch: int) -> bool:
@@ -39,57 +69,30 @@ class Siblings:
                 model.set_weights(stopper.best_weights)
         return bool(stoppers)
 
-    def keep_uncompressed(self, overwrite: bool) -> None:
-        """Copy each best-only checkpoint to `<name>.uncompressed`, before it is replaced."""
-        for checkpoint in self._checkpoints:
-            path = checkpoint.filepath
-            if not checkpoint.save_best_only or "{" in path:
-                continue
-            suffix = ".weights.h5" if path.endswith(".weights.h5") else Path(path).suffix
-            beside = f"{path.removesuffix(suffix)}.uncompressed{suffix}"
-            if files.exists(beside) and not overwrite:
-                continue
-            if files.exists(path):
-                files.copy(path, beside)
-            else:
-                with replaced(checkpoint, "filepath", beside):
-                    save_checkpoint(checkpoint, 0, 0, {})
-        for checkpoint in self._orbax:
-            if not checkpoint.save_best_only:
-                continue
-            checkpoint.wait_until_finished()
-            folder = str(checkpoint.directory).rstrip("/")
-            beside = f"{folder}.uncompressed"
-            if checkpoint.is_primary_host() and (overwrite or not files.exists(beside)):
-                _copy_folder(folder, beside)
+    def before_change(self, starts_anew: bool) -> None:
+        """Forget the scores of the model so far. `starts_anew` is False inside a ramp.
 
-    def forget_best(self) -> None:
-        for callback in (*self._stoppers, *self._checkpoints, *self._orbax, *self._reducers):
-            callback.best = None
-        for callback in (*self._stoppers, *self._reducers):
-            callback.wait = 0
+        No plateau may end a ramp, but one may lower its learning rate.
+        """
+        for checkpoint in self._best_only:
+            checkpoint.keep_uncompressed()
         for stopper in self._stoppers:
-            stopper.best_weights = None
+            stopper.best, stopper.best_weights, stopper.wait = None, None, 0
+        if starts_anew:
+            for reducer in self._reducers:
+                reducer.best, reducer.wait = None, 0
 
-    def save_if_stale(self, unseen: bool, epoch: int, batch: int, logs: dict[str, Any]) -> None:
+    def save_if_stale(self, changed_at_the_end: bool, epoch: int, batch: int) -> None:
         """Write each checkpoint that has not seen the last stage."""
-
-        def is_stale(checkpoint: Any) -> bool:
-            return checkpoint.best is None if checkpoint.save_best_only else unseen
-
-        for checkpoint in filter(is_stale, self._checkpoints):
-            save_checkpoint(checkpoint, epoch, batch, logs)
-        for checkpoint in filter(is_stale, self._orbax):
-            save_orbax_step(checkpoint)
+        for checkpoint in (*self._best_only, *self._tuners):
+            checkpoint.save_if_stale(epoch, batch)
+        for store in self._stores:
+            if changed_at_the_end and not store.checkpoint.save_best_only:
+                store.save_unscored(epoch, batch)
 
 
-def _copy_folder(source: str, target: str) -> None:
-    """Replace `target`, unless `source` is empty. Either may be remote."""
-    if not (names := files.listdir(source)):
-        return
-    if files.exists(target):
-        files.rmtree(target)
-    files.makedirs(target)
-    for name in names:
-        copy = _copy_folder if files.isdir(files.join(source, name)) else files.copy
-        copy(files.join(source, name), files.join(target, name))
+def _wrapped(callback: keras.callbacks.Callback) -> Any:
+    if tuner_objectives(callback):
+        return TunerCheckpoint(callback)
+    store = store_of(callback)
+    return BestOnly(store) if store and callback.save_best_only else callback

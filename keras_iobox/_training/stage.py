@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import keras
 
 from keras_iobox._arguments import check_between, check_choice, check_integer
-from keras_iobox._graph.layers import LayerChoice, as_choice
+from keras_iobox._graph.layers import LayerChoice, as_choice, chosen, walk
 from keras_iobox._keras_internals import calling_list
 from keras_iobox._training.coordinator import Coordinator
 from keras_iobox._training.results import StageResult
@@ -35,6 +35,8 @@ class Stage(keras.callbacks.Callback, Generic[Result]):
         self.start_from_epoch = start_from_epoch
         self.verbose = verbose
         self.result: Result | None = None
+        # What `lead_up` has fixed so far, as JSON data. A fit that carries on is given it back.
+        self.progress: dict[str, Any] = {}
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
@@ -54,6 +56,19 @@ class Stage(keras.callbacks.Callback, Generic[Result]):
         return (self.start_from_epoch,)
 
     @property
+    def settings(self) -> tuple[Any, ...]:
+        """The arguments that decide how the model ends up, other than `layers`."""
+        raise NotImplementedError
+
+    def signature(self, model: keras.Model) -> str:
+        """The same for stages that compress alike, in any fit and on any copy of the model."""
+        positions = None
+        if self.layers is not None:
+            wanted = chosen(model, self.layers)
+            positions = [i for i, place in enumerate(walk(model)) if id(place.layer) in wanted]
+        return f"{type(self).__name__}{(*self.settings, positions)}"
+
+    @property
     def verbosity(self) -> int:
         verbose = self.params.get("verbose", 0) if self.verbose == "auto" else self.verbose
         return 1 if verbose == "auto" else int(verbose)
@@ -61,6 +76,10 @@ class Stage(keras.callbacks.Callback, Generic[Result]):
     def prepare(self, fit: FitState) -> None:
         """Check everything, before training starts, and change nothing."""
         raise NotImplementedError
+
+    def is_met(self, fit: FitState) -> bool:
+        """Whether the model came to this fit as compressed as the stage would leave it."""
+        return False
 
     def lead_up(self, fit: FitState, done: float, share: float) -> None:
         """Called every few steps until `apply`. Of that time, `done` has passed; `share` is new."""
@@ -72,7 +91,7 @@ class Stage(keras.callbacks.Callback, Generic[Result]):
         """Called every few steps after `apply`; with `finale` in the fit's last steps."""
 
     def resume(self, fit: FitState, result: Result) -> None:
-        """Carry on from a backup that was made after `apply` gave `result`."""
+        """Carry on from a backup, or an earlier fit, that ended after `apply` gave `result`."""
 
 
 class GradualStage(Stage[Result]):

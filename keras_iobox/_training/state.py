@@ -18,7 +18,9 @@ class FitState:
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
-        if not all(layer.built for layer in (model, *model.layers)):
+        if not has_call(model):
+            _check_built(model)
+        elif not all(layer.built for layer in (model, *model.layers)):
             with inference():  # TensorFlow would only build it in the first step.
                 model(self.inputs())
         self.kernels = kernels(model)
@@ -77,6 +79,25 @@ class FitState:
         """Hold the zeros and clusters that the weights have now."""
         self.holds = {id(k.variable): Hold(k.variable) for k in self.kernels if not ineligible(k)}
 
+    def loose_zeros(self) -> dict[str, np.ndarray]:
+        """The weights that a gradual stage has zeroed for now, and that may grow back."""
+        found = {}
+        for kernel in self.kernels:
+            if hold := self.holds.get(id(kernel.variable)):
+                zeros = hold.read() == 0
+                loose = zeros if hold.zeros is None else zeros & ~hold.zeros
+                if loose.any():
+                    found[kernel.name] = loose
+        return found
+
+    def release(self, loose_zeros: dict[str, np.ndarray]) -> None:
+        """Stop holding the `loose_zeros` of the fit before."""
+        for kernel in self.kernels:
+            hold = self.holds.get(id(kernel.variable))
+            if hold and hold.zeros is not None and kernel.name in loose_zeros:
+                pruned = hold.zeros & ~loose_zeros[kernel.name]
+                hold.zeros = pruned if pruned.any() else None
+
     def hold(self, kernel: Kernel) -> Hold:
         return self.holds[id(kernel.variable)]
 
@@ -92,6 +113,20 @@ class FitState:
     def restart_averages(self) -> None:
         for variable, average in moving_averages(self.model):
             average.assign(to_numpy(variable))
+
+
+def has_call(model: keras.Model) -> bool:
+    """A model with its own `train_step` needs none."""
+    return type(model).call is not keras.Model.call
+
+
+def _check_built(model: keras.Model) -> None:
+    for layer in model.layers:
+        if not layer.built and type(layer).build is not keras.Layer.build:
+            raise ValueError(
+                f"The model {model.name!r} has no `call`, and its layer {layer.name!r} is not "
+                "built, so its weights cannot be found. Call that layer on a batch before `fit`."
+            )
 
 
 def ineligible(kernel: Kernel) -> str | None:

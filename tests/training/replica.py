@@ -44,7 +44,7 @@ def scope():
         return keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope()
     if engine == "DDP":
         return contextlib.nullcontext()
-    return keras.distribution.DataParallel(auto_shard_dataset=False).scope()
+    return keras.distribution.DataParallel().scope()
 
 
 def replicas(variable):
@@ -57,6 +57,18 @@ def replicas(variable):
     return [variable.numpy()]
 
 
+def training_data(x, y):
+    """The arguments of `fit`, and its steps an epoch. Keras shards only a dataset by itself."""
+    if engine not in ("MirroredStrategy", "jax workers"):
+        return (x, y), None
+    import tensorflow as tf
+
+    rows = tf.data.Dataset.from_tensor_slices((x, y)).batch(32).repeat()
+    if engine == "MirroredStrategy":
+        rows = tf.distribute.get_strategy().experimental_distribute_dataset(rows)
+    return (rows,), 4
+
+
 rng = np.random.default_rng(rank)  # Each process has rows of its own.
 y = rng.integers(3, size=128)
 x = (2 * np.eye(3, 8)[y] + rng.normal(size=(128, 8))).astype("float32")
@@ -65,6 +77,7 @@ with scope():
     hidden = [keras.layers.Dense(16, "relu") for _ in range(2)]
     model = keras.Sequential([keras.Input((8,)), *hidden, keras.layers.Dense(3, "softmax")])
     model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
+    data, steps = training_data(x, y)
     stages = [
         iobox.InOutBoxCallback(),
         iobox.PruneHiddenUnits(x, fraction=0.25),
@@ -72,7 +85,8 @@ with scope():
         iobox.ClusterAfter(4, layers=hidden),
         iobox.RateAware(3, layers=model.layers[-1]),
     ]
-    losses = model.fit(x, y, epochs=8, callbacks=stages, verbose=0).history["loss"]
+    history = model.fit(*data, epochs=8, steps_per_epoch=steps, callbacks=stages, verbose=0)
+    losses = history.history["loss"]
 
 copies = list(zip(*map(replicas, model.weights), strict=True))
 found = {

@@ -103,7 +103,7 @@ def test_early_stopping_waits_for_the_ramp_and_the_dense_best_is_kept(stage, tmp
     stop = keras.callbacks.EarlyStopping(patience=1, restore_best_weights=True, **watch)
     keep = keras.callbacks.ModelCheckpoint(tmp_path / "m.keras", save_best_only=True, **watch)
     history = fit(model, worsening, stop, keep, ours := stage(), epochs=18)
-    assert (ours.result.epoch, ours.result.recovered, len(history.epoch)) == (10, True, 12)
+    assert (ours.result.epoch, ours.result.recovered, len(history.epoch)) == (4, True, 6)
     assert zeros(model) == zeros(keras.models.load_model(tmp_path / "m.keras")) > 0.6
     assert zeros(keras.models.load_model(tmp_path / "m.uncompressed.keras")) == 0
 

@@ -56,7 +56,7 @@ class Interrupt(callbacks.Callback):
         ([None], 10, 20, [15]),
         ([None, 4, None], 0, 20, [2, 4, 12]),
         ([8, None, 2], 0, 10, [8, 8, 2]),
-        ([None, 50], 0, 10, [5, 10]),
+        ([None, 50], 0, 10, [25, 50]),
     ],
 )
 def test_schedule(fixed, start, end, expected):
@@ -158,7 +158,7 @@ def test_an_orbax_checkpoint_ends_as_the_compressed_model(when, tmp_path):
     pytest.importorskip("orbax.checkpoint")
     options = {"save_best_only": when == "best", "save_freq": 5 if "inside" in when else "epoch"}
     keep = callbacks.OrbaxCheckpoint(str(tmp_path / "m"), "score", mode="min", **options)
-    stage = iobox.ClusterAfter(4, start_from_epoch=9 if when == "at the end" else 1)
+    stage = iobox.ClusterAfter(4, start_from_epoch=3 if when == "at the end" else 1)
     fit(mlp(), Worsening(), keep, stage, epochs=3)
     assert distinct(kernel(keras.models.load_model(str(tmp_path / "m")), "last")) == 4
     if when == "best":
