@@ -88,7 +88,10 @@ def unsupported(layer: keras.Layer) -> str | None:
     if getattr(layer, "quantization_mode", None):
         return "it is quantized; compress first, then quantize"
     if getattr(layer, "lora_enabled", False):
-        return "it has LoRA enabled; merge the adapter first, by saving and loading the model"
+        return (
+            "it has LoRA enabled; to merge the adapter, call `save_weights`, build the model "
+            "again without LoRA, and call `load_weights` on that one"
+        )
     return None
 
 
