@@ -12,13 +12,21 @@ INITS = ("optimal", *_TFMOT_NAMES)
 # clusters it may grow further, since too few values would miss the tails.
 _LARGEST_TABLE, _FEWEST_VALUES = 2**20, 2**14
 _MOST_EXACT_CLUSTERS = 255  # The limit of ckmeans.
+_LLOYD_ROUNDS = 100  # From a good start, later rounds gain next to nothing.
 
 
-def initial_centroids(values: np.ndarray, count: int, init: str) -> np.ndarray:
-    """At most `count` distinct centroids for 1-D `values`, in rising order."""
+def initial_centroids(
+    values: np.ndarray, count: int, init: str, importance: np.ndarray | None = None
+) -> np.ndarray:
+    """At most `count` distinct centroids for 1-D `values`, in rising order.
+
+    `"optimal"` minimises the sum of `importance` * (value - centroid)^2. The others ignore it.
+    """
     distinct = np.unique(values)
     if len(distinct) <= count:
         return distinct
+    if init == "optimal" and importance is not None:
+        return _weighted(values, importance, count)
     if init == "optimal":
         return _optimal(np.sort(values).astype(np.float64), count)
     clustering = _tfmot_clustering()
@@ -41,11 +49,33 @@ def _optimal(ordered: np.ndarray, count: int) -> np.ndarray:
         centroids = np.interp(np.linspace(0, places[-1], count), places, centroids)
     if stride > 1 or count > exact:
         sums = np.concatenate([[0.0], np.cumsum(ordered)])
-        for _ in range(100):
+        for _ in range(_LLOYD_ROUNDS):
             cuts = np.searchsorted(ordered, (centroids[1:] + centroids[:-1]) / 2)
             edges = np.unique([0, *cuts, len(ordered)])
             centroids = np.diff(sums[edges]) / np.diff(edges)
     return centroids
+
+
+def _weighted(values: np.ndarray, importance: np.ndarray, count: int) -> np.ndarray:
+    """Weighted k-means, by Lloyd's algorithm from Panter and Dite's spacing.
+
+    That spacing makes the centroids' density go with the cube root of the importance's density.
+    """
+    order = np.argsort(values)
+    points, masses = values[order].astype(np.float64), importance[order].astype(np.float64)
+    # Neighbours are merged, which bounds the time and smooths the density.
+    starts = np.arange(0, len(points), -(-len(points) // _FEWEST_VALUES))
+    moments, masses = np.add.reduceat(points * masses, starts), np.add.reduceat(masses, starts)
+    points = moments / masses
+    shares = np.cbrt((masses[1:] + masses[:-1]) * np.diff(points) ** 2)
+    places = np.concatenate([[0], np.cumsum(shares)])
+    centroids = np.interp((np.arange(count) + 0.5) / count * places[-1], places, points)
+    for _ in range(_LLOYD_ROUNDS):
+        groups = np.searchsorted((centroids[1:] + centroids[:-1]) / 2, points)
+        totals = np.bincount(groups, masses, count)
+        used = totals > 0
+        centroids[used] = np.bincount(groups, moments, count)[used] / totals[used]
+    return np.unique(centroids[used])
 
 
 def _tfmot_clustering() -> Any:

@@ -18,6 +18,7 @@ class Ties:
         centroids: Zero, then each channel's centroids in rising order.
         channels: The channel of each centroid; weights never leave their channel.
         latent: The untied weights, or None to keep the groups as they are.
+        importance: What each weight's squared error counts for, from 1 up, or None if all alike.
     """
 
     def __init__(
@@ -26,12 +27,14 @@ class Ties:
         centroids: np.ndarray,
         channels: np.ndarray | None = None,
         latent: np.ndarray | None = None,
+        importance: np.ndarray | None = None,
     ) -> None:
         self.shape = groups.shape
         self.groups = groups.ravel().astype(np.min_scalar_type(len(centroids)))
         self.centroids = centroids
         self._channels = channels
         self._latent = None if latent is None else latent.flatten()
+        self._importance = None if importance is None else importance.ravel()
         self._sizes = np.bincount(self.groups, minlength=len(centroids))
 
     @classmethod
@@ -57,6 +60,7 @@ class Ties:
         init: str,
         per_channel: bool,
         keep_groups: bool,
+        importance: np.ndarray | None = None,
     ) -> "Ties":
         """Tie `weights` to `count` values. If any are pruned, zero is one of those values."""
         columns = weights.reshape(-1, weights.shape[-1] if per_channel else 1)
@@ -64,7 +68,8 @@ class Ties:
         groups = np.zeros(columns.shape, np.int32)
         centroids, channels = [0.0], [-1]
         for channel, (column, rows) in enumerate(zip(columns.T, live.T, strict=True)):
-            found = initial_centroids(column[rows], count - (not rows.all()), init)
+            own = None if importance is None else importance.reshape(columns.shape)[rows, channel]
+            found = initial_centroids(column[rows], count - (not rows.all()), init, own)
             middles = (found[1:].astype(np.float64) + found[:-1]) / 2
             groups[rows, channel] = len(centroids) + np.searchsorted(middles, column[rows])
             centroids.extend(found)
@@ -74,6 +79,7 @@ class Ties:
             np.array(centroids, weights.dtype),
             np.array(channels),
             None if keep_groups else weights,
+            importance,
         )
 
     @property
@@ -106,7 +112,10 @@ class Ties:
             self._latent *= factor
 
     def _group_means(self, groups: np.ndarray, values: np.ndarray) -> np.ndarray:
-        means = np.bincount(groups, values, len(self.centroids)) / np.maximum(self._sizes, 1)
+        count, totals = len(self.centroids), self._sizes
+        if self._importance is not None:
+            values, totals = values * self._importance, np.bincount(groups, self._importance, count)
+        means = np.bincount(groups, values, count) / np.maximum(totals, 1)
         means[0] = 0
         return means.astype(self.centroids.dtype)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 # A shared threshold leaves each kernel at least this much of the density that the model keeps,
-# or a kernel of small weights would vanish and cut the model in two.
+# or a kernel with a few huge weights would lose all its others.
 _LEAST_DENSITY = 0.1
 _LARGEST_COPY = 2**22
 
@@ -18,10 +18,14 @@ def ramp(progress: float) -> float:
 
 
 def smallest(kernels: Iterable[np.ndarray], total: int, share: float) -> list[np.ndarray]:
-    """Masks of the `share` of all `total` weights that lie under one threshold."""
+    """Masks of the `share` of all `total` weights with the least |w| / |W|, W being w's kernel.
+
+    That changes the kernels least, each relative to its own norm. So a kernel's scale, which the
+    next normalization undoes, does not count, and a small kernel is pruned less than a large one.
+    """
     sizes, shapes, ends = np.empty(total, np.float32), [], [0]
     for kernel in kernels:
-        sizes[ends[-1] : ends[-1] + kernel.size] = np.abs(kernel).ravel()
+        sizes[ends[-1] : ends[-1] + kernel.size] = np.abs(kernel).ravel() / _norm(kernel)
         shapes.append(kernel.shape)
         ends.append(ends[-1] + kernel.size)
     borders = ends[1:-1]
@@ -31,6 +35,10 @@ def smallest(kernels: Iterable[np.ndarray], total: int, share: float) -> list[np
     pruned = _lowest(sizes, round(share * len(sizes))) & np.isfinite(sizes)
     parts = zip(np.split(pruned, borders), shapes, strict=True)
     return [part.reshape(shape) for part, shape in parts]
+
+
+def _norm(kernel: np.ndarray) -> float:
+    return math.sqrt(np.sum(np.square(kernel), dtype=np.float64)) or 1.0
 
 
 def in_pattern(kernel: np.ndarray, zeros: int, run: int, share: float) -> np.ndarray:

@@ -9,7 +9,9 @@ from keras_iobox._arguments import check_choice, check_integer
 from keras_iobox._graph.layers import LayerChoice
 from keras_iobox._methods import structure
 from keras_iobox._methods.centroids import INITS
+from keras_iobox._methods.channel_gains import weight_gains
 from keras_iobox._methods.clustering import Ties
+from keras_iobox._training.gains import measure_gains
 from keras_iobox._training.hold import Hold
 from keras_iobox._training.results import ClusteringResult
 from keras_iobox._training.stage import Stage
@@ -21,6 +23,7 @@ class ClusterAfter(Stage[ClusteringResult]):
 
     The ties hold exactly at each validation, checkpoint and epoch's end. Pruned weights stay
     zero, boxed weights stay out of the gap, and weights that were already tied stay together.
+    Channels that are small only because the model amplifies them get their share of the values.
 
     Args:
         num_clusters: The most distinct values in a kernel. In a pruned kernel, zero is one.
@@ -64,6 +67,7 @@ class ClusterAfter(Stage[ClusteringResult]):
     def prepare(self, fit: FitState) -> None:
         self._kernels, self._skipped = fit.eligible(self.layers)
         fit.claim_values(self._kernels, type(self).__name__, alone=False)
+        self._batch = fit.batch if self.init == "optimal" else None  # For measuring gains.
 
     def is_met(self, fit: FitState) -> bool:
         def is_tied(hold: Hold) -> bool:
@@ -76,23 +80,24 @@ class ClusterAfter(Stage[ClusteringResult]):
         return all(is_tied(fit.hold(kernel)) for kernel in self._kernels)
 
     def apply(self, fit: FitState) -> ClusteringResult:
-        counts = {}
+        counts, gains = {}, measure_gains(fit, self._batch, self._kernels)
         for kernel in self._kernels:
             hold = fit.hold(kernel)
             values = hold.read()
             if structure.is_initial(values):
                 hold.tie_later = functools.partial(self._ties, hold)
             else:
-                hold.tie(self._ties(hold, values))
+                hold.tie(self._ties(hold, values, gains.get(kernel.name)))
             counts[kernel.name] = hold.ties.count if hold.ties else len(np.unique(values))
         return ClusteringResult(kernels=counts, skipped=self._skipped)
 
-    def _ties(self, hold: Hold, values: np.ndarray) -> Ties:
+    def _ties(self, hold: Hold, values: np.ndarray, gains: list[np.ndarray] | None = None) -> Ties:
         # In a kernel that started blank, a zero may only be waiting for its first gradient.
         zeros = hold.zeros if hold.started_blank else structure.pruned(values)
         keep_groups = hold.ties is not None
+        importance = None if gains is None else np.square(weight_gains(gains))
         return Ties.cluster(
-            values, zeros, self.num_clusters, self.init, self.per_channel, keep_groups
+            values, zeros, self.num_clusters, self.init, self.per_channel, keep_groups, importance
         )
 
     def resume(self, fit: FitState, result: ClusteringResult) -> None:

@@ -10,6 +10,8 @@ import numpy as np
 from keras_iobox._arguments import check_between, check_choice, check_integer
 from keras_iobox._graph.layers import Kernel, LayerChoice
 from keras_iobox._methods import magnitude, structure
+from keras_iobox._methods.channel_gains import weight_gains
+from keras_iobox._training.gains import Gains, measure_gains
 from keras_iobox._training.results import SparsityResult
 from keras_iobox._training.stage import GradualStage
 from keras_iobox._training.state import FitState
@@ -28,12 +30,14 @@ class PruneWeights(GradualStage[SparsityResult]):
     """Sets ever more of the smallest weights to zero, and keeps them there from `end_epoch` on.
 
     Until then a pruned weight can grow back. Weights that were zero before the fit stay zero,
-    and count toward the target.
+    and count toward the target. A channel that is small only because the model amplifies it is
+    judged at its amplified size.
 
     Args:
-        sparsity: The share of weights to prune, under one threshold for all kernels; each kernel
-            keeps at least a tenth of the model's density. A dict gives a share for each named
-            layer instead. A pair `(m, n)` prunes m of every n consecutive inputs to a unit.
+        sparsity: The share of all weights to prune: those that are smallest beside their own
+            kernel's norm. Each kernel keeps at least a tenth of the model's density. A dict gives
+            a share for each named layer instead. A pair `(m, n)` prunes m of every n consecutive
+            inputs to a unit.
         layers: Layers, names or a predicate. By default, every trainable kernel.
         start_from_epoch: When pruning starts. By default the stages spread over the fit.
         end_epoch: When it reaches `sparsity`.
@@ -84,6 +88,8 @@ class PruneWeights(GradualStage[SparsityResult]):
         """Sort the kernels into pools, each of which has one threshold and one share."""
         self._pools: list[tuple[list[Kernel], float]] = []
         self._skipped: dict[str, str] = {}
+        self._batch = fit.batch
+        self._gains: Gains | None = None
         targets: list[tuple[LayerChoice, float]]
         if isinstance(self.sparsity, Mapping):
             targets = [((name,), share) for name, share in self.sparsity.items()]
@@ -103,11 +109,21 @@ class PruneWeights(GradualStage[SparsityResult]):
         inputs, run = kernel.variable.shape[-2], self.sparsity[1]
         return f"its {inputs} inputs are not a multiple of {run}" if inputs % run else None
 
+    def _weighted(self, fit: FitState, kernel: Kernel) -> np.ndarray:
+        weights = fit.hold(kernel).read()
+        gains = (self._gains or {}).get(kernel.name)
+        return weights if gains is None else weights * weight_gains(gains)
+
+    def _measure_once(self, fit: FitState) -> None:
+        if self._gains is None:
+            kernels = [kernel for pool, _ in self._pools for kernel in pool]
+            self._gains = measure_gains(fit, self._batch, kernels)
+
     def _masks(self, fit: FitState, done: float) -> Iterator[tuple[Kernel, np.ndarray]]:
         """Each kernel that has left its initial value, with the weights to prune."""
         for kernels, target in self._pools:
             pool = [kernel for kernel in kernels if _is_trained(fit.hold(kernel).read())]
-            weights, share = (fit.hold(k).read() for k in pool), target * magnitude.ramp(done)
+            weights, share = (self._weighted(fit, k) for k in pool), target * magnitude.ramp(done)
             if isinstance(self.sparsity, tuple):
                 masks = [magnitude.in_pattern(w, *self.sparsity, share) for w in weights]
             else:
@@ -121,10 +137,12 @@ class PruneWeights(GradualStage[SparsityResult]):
         return not any(fit.hold(kernel).read()[mask].any() for kernel, mask in self._masks(fit, 1))
 
     def lead_up(self, fit: FitState, done: float, share: float) -> None:
+        self._measure_once(fit)
         for kernel, mask in self._masks(fit, done):
             (hold := fit.hold(kernel)).write(hold.read() * ~mask)
 
     def apply(self, fit: FitState) -> SparsityResult:
+        self._measure_once(fit)
         shares, zeros, total = {}, 0, 0
         for kernel, mask in self._masks(fit, 1):
             weights = (hold := fit.hold(kernel)).read()

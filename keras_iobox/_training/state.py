@@ -1,15 +1,21 @@
 """What the stages of one fit share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_iobox._data import map_arrays, to_numpy, to_tensors
+from keras_iobox._data import Batch, map_arrays, stream, to_numpy, to_tensors
 from keras_iobox._graph.layers import Kernel, LayerChoice, chosen, kernels, unsupported
 from keras_iobox._graph.probes import inference
-from keras_iobox._keras_internals import as_function, moving_averages, training_inputs
+from keras_iobox._keras_internals import (
+    as_function,
+    moving_averages,
+    training_batch,
+    training_inputs,
+)
 from keras_iobox._training.hold import Hold, can_be_tied
 
 
@@ -27,13 +33,24 @@ class FitState:
         self.holds: dict[int, Hold] = {}
         self._claims: dict[str, tuple[str, bool]] = {}
 
+    @property
+    def takes_any_batch_size(self) -> bool:
+        graph = as_function(self.model)
+        return graph is not None and not any(tensor.shape[0] for tensor in graph.inputs)
+
     def inputs(self) -> Any:
         """A few rows of the training inputs, or a batch if the model may need a whole one."""
-        batch = training_inputs()
-        graph = as_function(self.model)
-        if graph is not None and not any(tensor.shape[0] for tensor in graph.inputs):
-            return map_arrays(lambda tensor: tensor[:2], to_tensors(batch))
-        return to_tensors(batch)
+        batch = to_tensors(training_inputs())
+        return map_arrays(lambda tensor: tensor[:2], batch) if self.takes_any_batch_size else batch
+
+    @functools.cached_property
+    def batch(self) -> Batch | None:
+        """A batch of the training data, if NumPy can hold one. Read it first in `prepare`."""
+        try:
+            dense_batches, _ = stream(Batch(*training_batch()).as_tuple())
+            return next(dense_batches)
+        except Exception:  # Each backend and data type has its own. `fit` may yet take the data.
+            return None
 
     def eligible(
         self,

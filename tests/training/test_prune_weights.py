@@ -18,9 +18,12 @@ def test_one_threshold_by_hand():
     big, small = np.float32([[5, -1], [-4, 3]]), np.float32([[0.1, -0.2, 0.3, 2]])
     masks = magnitude.smallest([big, small], 8, 0.5)
     assert [mask.tolist() for mask in masks] == [[[0, 1], [0, 0]], [[1, 1, 1, 0]]]
-    # A kernel that lies wholly under the threshold still keeps its largest weight.
+    # A kernel's scale does not count.
     masks = magnitude.smallest([big, small / 100], 8, 0.5)
     assert [mask.tolist() for mask in masks] == [[[0, 1], [0, 0]], [[1, 1, 1, 0]]]
+    # A large kernel that lies wholly under the threshold still keeps a tenth of the density.
+    masks = magnitude.smallest([np.ones(100), np.ones(400)], 500, 0.8)
+    assert [mask.sum() for mask in masks] == [8, 392]
     assert magnitude.smallest([np.ones((10, 10))], 100, 0.3)[0].sum() == 30
     assert [magnitude.ramp(done) for done in (0, 0.5, 1)] == [0, 0.875, 1]
 
