@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_iobox._data import Batch
 from keras_iobox._graph.layers import LayerChoice
 from keras_iobox._graph.probes import inference
 from keras_iobox._graph.units import Group, Units
@@ -20,6 +21,7 @@ from keras_iobox._pruning.calibration import Calibration, distance
 from keras_iobox._pruning.eligible import eligible_groups
 from keras_iobox._pruning.refit import Changes, masked, refitted
 from keras_iobox._pruning.settings import Badness, Budget, Genetic
+from keras_iobox._pruning.tolerance import allowed_distance
 from keras_iobox._pruning.views import measure_views
 
 
@@ -121,8 +123,10 @@ class Pruner:
         rungs, sizes = self._spender.ladder(ranking.costs, shares)
         return [self._first(ranking, counts) for counts in rungs], sizes
 
-    def choose(self, verbose: int) -> Choice:
+    def choose(self, verbose: int, labelled: Batch | None = None) -> Choice:
+        """`labelled` rows, if there are any, show how accurate the model is."""
         method, ranking = self._recipe.method, self._rank()
+        most = allowed_distance(self._recipe.budget, self._calibration, labelled)
         first = functools.partial(self._first, ranking)
 
         @functools.cache
@@ -130,7 +134,7 @@ class Pruner:
             return self.distance(self.changes(np.frombuffer(removed, bool)))
 
         def close_enough(removed: np.ndarray) -> bool:
-            return distance_at(removed.tobytes()) <= self._recipe.budget.distance
+            return distance_at(removed.tobytes()) <= most
 
         counts = self._spender.spend(ranking.costs, lambda counts: close_enough(first(counts)))
         choice = Choice(first(counts), ranking.badness)

@@ -17,7 +17,8 @@ class Budget:
         of: What `fraction` is a share of: `"each_layer"`, or the whole model's removable
             `"units"`, `"parameters"` or `"flops"`, spent where it costs least.
         distance: The root mean square change of the outputs, over their standard deviation
-            across examples, on rows withheld from the refit.
+            across examples, on rows withheld from the refit. The default shrinks for a regressor,
+            to a quarter of its own error on the labels of `fit`. Any other value holds as given.
         multiple_of: Pruned layers end at widths that are multiples of this.
 
     Example:

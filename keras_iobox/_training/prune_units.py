@@ -33,7 +33,7 @@ class PruneHiddenUnits(Stage[PruningResult]):
         method: `"least_squares"` drops the units that the others rebuild best. `"badness"` and
             `"genetic"` follow the pruning paper; `Badness(...)` and `Genetic(...)` have settings.
         fraction: The share of each layer's units to remove, or a `Budget`. With None, as many as
-            keep the outputs within `Budget().distance`.
+            keep the outputs within `Budget().distance`, and well within a regressor's own error.
         layers: The layers whose units to remove: layers, names or a predicate. By default, all
             for which that is provably safe; `result.skipped` says why the others are not.
         start_from_epoch: When to prune. By default the stages spread over the fit.
@@ -87,11 +87,12 @@ class PruneHiddenUnits(Stage[PruningResult]):
 
     def prepare(self, fit: FitState) -> None:
         self._pruner = Pruner(fit.model, self.data, self._recipe)
+        self._batch = fit.batch
 
     def apply(self, fit: FitState) -> PruningResult:
         pruner, units = self._pruner, self._pruner.units
         del self._pruner  # It holds the sample of data.
-        choice = pruner.choose(self.verbosity)
+        choice = pruner.choose(self.verbosity, self._batch)
         choice.removed = from_chief(choice.removed)
         changes = pruner.changes(choice.removed)
         for reader, mask in masks(units, choice.removed).items():
