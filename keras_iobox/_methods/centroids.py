@@ -72,10 +72,14 @@ def _weighted(values: np.ndarray, importance: np.ndarray, count: int) -> np.ndar
     centroids = np.interp((np.arange(count) + 0.5) / count * places[-1], places, points)
     for _ in range(_LLOYD_ROUNDS):
         groups = np.searchsorted((centroids[1:] + centroids[:-1]) / 2, points)
-        totals = np.bincount(groups, masses, count)
-        used = totals > 0
-        centroids[used] = np.bincount(groups, moments, count)[used] / totals[used]
-    return np.unique(centroids[used])
+        _, groups = np.unique(groups, return_inverse=True)
+        totals = np.bincount(groups, masses)
+        means = np.bincount(groups, moments) / totals
+        # A centroid that lay in a gap got no weights. It goes to split one of the worst groups.
+        errors = np.bincount(groups, masses * (points - means[groups]) ** 2)
+        worst = np.argsort(-errors)[: count - len(means)]
+        centroids = np.unique([*means, *(means + np.sqrt(errors / totals))[worst]])
+    return means
 
 
 def _tfmot_clustering() -> Any:

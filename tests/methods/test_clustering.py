@@ -37,6 +37,17 @@ def test_centroids_move_by_their_groups_mean_change_and_weights_change_group():
     assert ties.weights() == pytest.approx([0, 1.6, 1.6, 3.3, 3.3, 3.3])
 
 
+def test_important_weights_get_the_centroids_and_steer_them():
+    weights = np.array([-0.002, -0.001, 0.001, 0.002, 1, 1.1, 1.2, 1.3])
+    importance = np.array([1e8] * 4 + [1] * 4)
+    ties = Ties.cluster(weights, None, 5, "optimal", False, True, importance)
+    assert ties.weights() == pytest.approx(weights, rel=0.51)
+    assert len(np.unique(ties.weights())) == 5
+    ties = Ties.cluster(np.ones(2), None, 2, "optimal", False, True, np.array([1, 3]))
+    ties.follow(np.array([1, 2.0]), regroup=False)
+    assert ties.weights() == pytest.approx([1.75, 1.75])
+
+
 def test_weights_never_cross_into_another_channel():
     ties = cluster(WEIGHTS, 3, per_channel=True)
     for _ in range(5):
