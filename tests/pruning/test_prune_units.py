@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import array, blobs, compiled, dead_rows, distinct, fit, kernel, mlp, predict
+from helpers import array, blobs, compiled, dead_rows, distinct, fit, kernel, mlp, once, predict
 from keras import layers
 
 import keras_iobox as iobox
@@ -78,6 +78,16 @@ def test_a_free_search_keeps_its_history(model, fitness):
     assert [len(generation.removed) for generation in history] == [64] * 5
     assert len(set(history[0].removed)) > 2
     assert len(result.layers["second"].removed) in history[-1].removed
+
+
+@once
+def test_the_search_beats_the_greedy_choice_at_its_own_fitness(model, weights):
+    hits = []
+    for method in ("least_squares", iobox.Genetic(fitness="accuracy", generations=10)):
+        model.set_weights(weights)
+        prune(model, method=method, fraction=0.85, layers="first", refit=False)
+        hits.append(np.mean(predict(model, X).argmax(axis=1) == Y))
+    assert hits[1] > hits[0] + 0.01
 
 
 @pytest.mark.parametrize("name", ["first", "second", "conv"])

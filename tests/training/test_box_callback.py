@@ -1,7 +1,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import array, blobs, compiled, fit, kernel, mlp
+from helpers import array, blobs, compiled, fit, kernel, mlp, once
 from keras import layers
 
 import keras_iobox as iobox
@@ -30,6 +30,14 @@ def test_only_an_unregularized_kernel_is_shrunk(regularized):
     model = mlp(keras.optimizers.AdamW() if regularized == "optimizer" else None, first)
     fit(model, box := iobox.InOutBoxCallback(), epochs=8)
     assert (box.result.kernels["first/kernel"].shrinkage > 0) is (regularized == "no")
+
+
+@once
+def test_the_light_phase_sends_small_weights_toward_zero():
+    model = mlp()
+    fit(model, iobox.InOutBoxCallback(start_from_epoch=4))
+    weights = kernel(model, "first")
+    assert np.median(abs(weights)) < 0.3 * weights.std()  # It is .67 for a Gaussian.
 
 
 def test_zero_inner_prunes_the_inner_group_once():

@@ -26,6 +26,18 @@ def test_fine_tuning_wins_back_what_clustering_lost():
     assert distinct(model.layers[0].bias) > 2
 
 
+@once
+def test_centroids_learn_to_the_end_and_weights_regroup_until_the_last_steps():
+    model, seen = mlp(), []
+    watch = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: seen.append(kernel(model, "second"))
+    )
+    fit(model, watch, iobox.ClusterAfter(4, start_from_epoch=0), epochs=8)
+    assert groups(seen[0]) != groups(seen[4])
+    assert groups(seen[-2]) == groups(seen[-1])
+    assert abs(seen[-2] - seen[-1]).min() > 0
+
+
 class Custom(layers.Layer):
     def build(self, shape):
         self.w = self.add_weight((shape[-1], 6), "glorot_uniform")

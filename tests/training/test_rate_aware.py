@@ -58,6 +58,21 @@ def test_it_keeps_boxes_masks_and_constraints_and_resumes(tmp_path):
     assert distinct(kernel(model, "first")) < 40
 
 
+@once
+def test_the_penalty_zeroes_weights_bit_by_bit_and_levels_go_on_learning():
+    model, seen = mlp(), []
+    watch = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: seen.append(kernel(model, "second"))
+    )
+    stage = iobox.RateAware(1, start_from_epoch=0, end_epoch=8)
+    fit(model, watch, stage, epochs=16, batch_size=32)
+    small = [np.mean(abs(w) < stage.result.kernels["second/kernel"] / 2) for w in seen]
+    assert (seen[6] == 0).mean() > 0.2
+    assert small[0] + 0.05 < small[6] < small[8]
+    # The penalty only ever shrinks a weight, so one that grew was moved by training.
+    assert (abs(seen[-1]) > abs(seen[8])).any()
+
+
 def test_with_no_training_it_only_rounds():
     before = array((model := mlp()).get_layer("second").kernel).copy()
     fit(model, stage := iobox.RateAware(4), epochs=0)

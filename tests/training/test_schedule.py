@@ -107,10 +107,17 @@ def test_a_loop_of_fits_runs_each_stage_once_at_its_epoch(same_objects):
 @once
 def test_a_ramp_runs_on_through_a_loop_of_fits():
     model, prune = quick(), iobox.PruneWeights(0.8, start_from_epoch=1, end_epoch=4)
-    seen = [sparsity(model) for _ in loop(model, lambda: [prune], 5)]
+    inside = []
+    watch = callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: inside.append(sparsity(model))
+    )
+    seen = [sparsity(model) for _ in loop(model, lambda: [prune, watch], 5)]
     ramp = [0.8 * magnitude.ramp(done) for done in (0, 1 / 3, 2 / 3, 1, 1)]
     assert seen == pytest.approx(ramp, abs=2e-3)
     assert prune.result.epoch == 4
+    # Until the ramp ends, the zeros of the fit before may grow back.
+    assert inside[6] < seen[2] / 2
+    assert inside[8] == seen[3]
 
 
 @once
