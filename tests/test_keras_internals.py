@@ -49,13 +49,13 @@ def test_moving_averages_are_found_behind_loss_scaling():
 
 def test_asking_whether_a_checkpoint_saves_does_not_count_as_a_batch():
     checkpoint = keras.callbacks.ModelCheckpoint("unused.keras", save_freq=3)
-    assert [internals.saves_after_batch(checkpoint, n) for n in (2, 2, 1)] == [True, True, False]
+    assert [internals.saves_after_batch(checkpoint, n) for n in (3, 3, 1)] == [True, True, False]
 
 
 def test_a_skipped_save_counts_as_one_and_a_threshold_is_told_from_a_score(tmp_path):
     checkpoint = keras.callbacks.ModelCheckpoint(tmp_path / "m.keras", "loss", save_freq=5)
-    internals.skip_save(checkpoint, 4)
-    assert not internals.saves_after_batch(checkpoint, 5)
+    internals.skip_save(checkpoint, 5)
+    assert not internals.saves_after_batch(checkpoint, 6)
     assert not internals.has_seen_an_epoch(checkpoint)
     checkpoint.on_epoch_end(0)
     assert internals.has_seen_an_epoch(checkpoint)
