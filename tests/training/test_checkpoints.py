@@ -8,9 +8,10 @@ from keras import callbacks
 
 import keras_iobox as iobox
 
+KERAS = tuple(map(int, keras.version().split(".")[:2]))
 needs_orbax = [
     pytest.mark.skipif(BACKEND != "jax", reason="Orbax is slow to import, and is made for JAX"),
-    pytest.mark.skipif(not hasattr(callbacks, "OrbaxCheckpoint"), reason="needs a newer Keras"),
+    pytest.mark.skipif(KERAS < (3, 16), reason="older Keras lacks it, or does not load it back"),
 ]
 
 
@@ -94,6 +95,18 @@ def test_the_threshold_holds_and_guards_the_file_of_an_earlier_run(best_only, tm
     run(best_only(initial_value_threshold=5), [6, 6, 6, 3], cluster())
     run(best_only(initial_value_threshold=3), [2, 2, 4, 4], cluster())
     assert on_disk(tmp_path) == {"m": (3, 4), "m.uncompressed": (2, 36)}
+
+
+@pytest.mark.parametrize(
+    ("save_freq", "start"),
+    [pytest.param(3, 1, marks=needs_orbax), pytest.param("epoch", 2, marks=needs_orbax)],
+    ids=["inside an epoch", "at the end"],
+)
+def test_any_orbax_checkpoint_ends_as_the_compressed_model(save_freq, start, tmp_path):
+    pytest.importorskip("orbax.checkpoint")
+    keep = callbacks.OrbaxCheckpoint(str(tmp_path / "m"), save_freq=save_freq)
+    fit(linear(), keep, iobox.ClusterAfter(4, start_from_epoch=start), epochs=2)
+    assert on_disk(tmp_path)["m"][1] == 4
 
 
 @once

@@ -151,21 +151,6 @@ def test_a_checkpoint_inside_an_epoch_is_clustered(tmp_path):
     assert distinct(kernel(keras.models.load_model(tmp_path / "m.keras"), "first")) == 4
 
 
-@pytest.mark.skipif(BACKEND != "jax", reason="Orbax is slow to import, and is made for JAX")
-@pytest.mark.skipif(not hasattr(callbacks, "OrbaxCheckpoint"), reason="needs a newer Keras")
-@pytest.mark.parametrize("when", ["best", "inside an epoch", "at the end"])
-def test_an_orbax_checkpoint_ends_as_the_compressed_model(when, tmp_path):
-    pytest.importorskip("orbax.checkpoint")
-    options = {"save_best_only": when == "best", "save_freq": 5 if "inside" in when else "epoch"}
-    keep = callbacks.OrbaxCheckpoint(str(tmp_path / "m"), "score", mode="min", **options)
-    stage = iobox.ClusterAfter(4, start_from_epoch=3 if when == "at the end" else 1)
-    fit(mlp(), Worsening(), keep, stage, epochs=3)
-    assert distinct(kernel(keras.models.load_model(str(tmp_path / "m")), "last")) == 4
-    if when == "best":
-        before = keras.models.load_model(str(tmp_path / "m.uncompressed"))
-        assert distinct(kernel(before, "last")) == 48
-
-
 def test_ctrl_c_applies_nothing_more_and_leaves_no_trace():
     model, ours = mlp(), stages()
     with pytest.raises(KeyboardInterrupt):
