@@ -106,3 +106,20 @@ def test_a_variable_is_announced_before_it_is_allocated():
         keras.Variable(lambda shape, dtype: np.zeros(shape) + sizes[0], (3, 5), "float16")
     keras.Variable("zeros", (2,))
     assert sizes == [30]
+
+
+def test_a_mask_moves_to_another_tensor():
+    masked = keras.layers.Masking()(np.array([[[1.0], [0.0]]], "float32"))
+    errors = internals.with_mask_of(masked, keras.ops.convert_to_tensor([[[2.0], [100.0]]]))
+    assert float(keras.losses.MeanAbsoluteError()(np.zeros((1, 2, 1)), errors)) == pytest.approx(2)
+
+
+def test_a_layer_is_deserialized_once_however_often_it_is_serialized():
+    def copy(layer):
+        return keras.layers.deserialize(keras.layers.serialize(layer))
+
+    first, second = keras.layers.Dense(2), keras.layers.Dense(2)
+    with internals.one_copy_each([first, second]):
+        assert copy(first) is copy(first) is internals.known_copy(first) is not first
+        internals.remember_copy(second, second)
+        assert copy(second) is second
