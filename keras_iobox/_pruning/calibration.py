@@ -50,7 +50,7 @@ def measure_limits(model: keras.Model, batch: Batch) -> Limits:
     fewest = 2 * max(_FEWEST_ROWS, 2 * (fixed or 0))
     sample_size = max(min(int(_SAMPLE_NUMBERS // largest), _MOST_ROWS), fewest)
     with inference():
-        outputs = _floats(model(to_tensors(rows.x)))
+        outputs = float_outputs(model(to_tensors(rows.x)))
     output_numbers = sum(math.prod(output.shape) for output in outputs) / rows.size
     output_rows = max(int(_SAMPLE_NUMBERS // max(output_numbers, 1)), sample_size)
     return Limits(sample_size, output_rows, batch_size, exact=fixed is not None)
@@ -131,13 +131,13 @@ class Calibration:
         """Each floating-point output, with one row for each example and position."""
         with inference(weights):
             results = [
-                [to_numpy(tensor) for tensor in _floats(self._model(to_tensors(batch.x)))]
+                [to_numpy(tensor) for tensor in float_outputs(self._model(to_tensors(batch.x)))]
                 for batch in batches
             ]
         return [np.concatenate(list(map(as_table, parts))) for parts in zip(*results, strict=True)]
 
 
-def _floats(outputs: Any) -> list[Any]:
+def float_outputs(outputs: Any) -> list[Any]:
     tensors = (tensor for tensor in keras.tree.flatten(outputs) if tensor is not None)
     return [tensor for tensor in tensors if keras.backend.is_float_dtype(tensor.dtype)]
 
@@ -171,7 +171,9 @@ def _gaps_reach_a_kernel(model: keras.Model, inputs: Any) -> bool:
     }
     with inference(), together(on_call(layer, keep) for layer in owners.values()):
         outputs = model(to_tensors(inputs))
-    return not all(np.isfinite(to_numpy(tensor)).all() for tensor in _floats([received, outputs]))
+    return not all(
+        np.isfinite(to_numpy(tensor)).all() for tensor in float_outputs([received, outputs])
+    )
 
 
 def spread(output: np.ndarray) -> float:
@@ -190,7 +192,7 @@ def distance(before: list[np.ndarray], after: list[np.ndarray]) -> float:
 def random_projection(run: Any, reference: list[np.ndarray], rng: np.random.Generator) -> Any:
     """A random sum of the outputs, whose squared gradient is their Gauss-Newton curvature."""
     total = 0.0
-    for output, usual in zip(_floats(run()), reference, strict=True):
+    for output, usual in zip(float_outputs(run()), reference, strict=True):
         output = keras.ops.cast(output, "float32")
         if usual.min() >= 0 and usual.max() <= 1:
             # Distance between square roots of probabilities is KL divergence, to second order.

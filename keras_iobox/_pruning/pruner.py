@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_iobox._data import Batch
+from keras_iobox._data import Batch, to_numpy
 from keras_iobox._graph.layers import LayerChoice
 from keras_iobox._graph.probes import inference
 from keras_iobox._graph.units import Group, Units
@@ -80,7 +80,9 @@ class Pruner:
             if self._batches[0].y is None:
                 raise ValueError("it has none")
             with inference():
-                objective(self.units, self._batches[0], error)
+                for batch in (self._batches[0], *self._calibration.gaps):
+                    if not np.isfinite(to_numpy(objective(self.units, batch, error))):
+                        raise ValueError("they give a loss that is not finite; look for gaps (NaN)")
         except Exception as cause:  # Each backend has its own exceptions.
             raise ValueError(
                 "Badness needs `data=(x, y)` with the labels that `fit` gets, and the labels "

@@ -10,6 +10,7 @@ from keras_iobox._data import Batch, to_numpy, to_tensors
 from keras_iobox._graph.layers import Kernel
 from keras_iobox._graph.probes import inference, largest_activation, weight_gradients
 from keras_iobox._methods.channel_gains import channel_gains, is_uneven
+from keras_iobox._pruning.calibration import float_outputs
 from keras_iobox._training.state import FitState
 from keras_iobox._training.workers import from_chief
 
@@ -47,7 +48,7 @@ def _slopes(fit: FitState, batch: Batch, variables: list[keras.Variable]) -> lis
         batch = batch.take(slice(max(_BATCH_NUMBERS // largest, 1)))
     inputs = to_tensors(batch.x)
     with inference():
-        outputs = [to_numpy(output) for output in _float_outputs(fit.model, inputs)]
+        outputs = [to_numpy(output) for output in float_outputs(fit.model(inputs))]
     are_probabilities = [output.min() >= 0 and output.max() <= 1 for output in outputs]
     rng = np.random.default_rng(0)
     objective = functools.partial(_random_sum, fit.model, inputs, are_probabilities, rng)
@@ -58,18 +59,11 @@ def _slopes(fit: FitState, batch: Batch, variables: list[keras.Variable]) -> lis
     return [np.sqrt(np.nan_to_num(square / _PROBES, posinf=0)) for square in squares]
 
 
-def _float_outputs(model: keras.Model, inputs: Any) -> list[Any]:
-    outputs = (output for output in keras.tree.flatten(model(inputs)) if output is not None)
-    return [output for output in outputs if keras.backend.is_float_dtype(output.dtype)]
-
-
 def _random_sum(
     model: keras.Model, inputs: Any, are_probabilities: list[bool], rng: np.random.Generator
 ) -> Any:
     total = 0.0
-    for output, is_probability in zip(
-        _float_outputs(model, inputs), are_probabilities, strict=True
-    ):
+    for output, is_probability in zip(float_outputs(model(inputs)), are_probabilities, strict=True):
         output = keras.ops.cast(output, "float32")
         if is_probability:  # Or else only the few rows on which the model is unsure would count.
             output = keras.ops.log(output + 1e-30)
