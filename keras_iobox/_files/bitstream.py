@@ -1,21 +1,23 @@
 """Numbers and arrays of symbols, through one range coder."""
 
 import math
-from typing import Any
 
-import constriction
 import numpy as np
 
 from keras_iobox._methods import entropy
 
+try:
+    from keras_iobox._files.native_coder import Decoder, Encoder
+except ImportError:  # constriction has no build for Linux on Arm.
+    from keras_iobox._files.python_coder import Decoder, Encoder  # type: ignore[assignment]
+
 MOST_SYMBOLS = 2**16
 _UNIFORM, _HISTOGRAM, _ADAPTIVE = range(3)
-_models = constriction.stream.model
 
 
-def _histogram_model(roots: np.ndarray) -> Any:
+def _histogram_shares(roots: np.ndarray) -> np.ndarray:
     weights = roots.astype(float) ** 2
-    return _models.Categorical(entropy.shares(weights, weights.sum()), perfect=False)
+    return entropy.shares(weights, weights.sum())
 
 
 class Writer:
@@ -23,15 +25,15 @@ class Writer:
 
     def __init__(self, adaptive: bool) -> None:
         self._adaptive = adaptive
-        self._encoder = constriction.stream.queue.RangeEncoder()
+        self._encoder = Encoder()
         self.raw_parts: list[bytes] = []
 
     def words(self) -> bytes:
-        return self._encoder.get_compressed().astype("<u4").tobytes()
+        return self._encoder.words().astype("<u4").tobytes()
 
     def choice(self, value: int, count: int) -> None:
         if count > 1:
-            self._encoder.encode(value, _models.Uniform(count))
+            self._encoder.uniform(np.array([value], np.int32), count)
 
     def number(self, value: int) -> None:
         """Up to 64 bits: the bit length, then the bits after the leading one, 16 at a time."""
@@ -54,17 +56,16 @@ class Writer:
             costs.append(entropy.adaptive_bits(symbols, counts) + math.log2(count))
         self.choice(method := int(np.argmin(costs)), 3)
         if method == _UNIFORM:
-            self._encoder.encode(flat, _models.Uniform(count))
+            self._encoder.uniform(flat, count)
         elif method == _HISTOGRAM:
             self.number(int(roots.max()))
-            self._encoder.encode(roots, _models.Uniform(int(roots.max()) + 1))
-            self._encoder.encode(flat, _histogram_model(roots))
+            self._encoder.uniform(roots, int(roots.max()) + 1)
+            self._encoder.categorical(flat, _histogram_shares(roots))
         else:
             self.choice(centre := entropy.median_symbol(counts), count)
-            family = _models.Categorical(perfect=False)
             model = entropy.AdaptiveModel(symbols.shape, count, centre)
             for positions, contexts, table in model.chunks(flat):
-                self._encoder.encode(flat[positions], family, table[contexts])
+                self._encoder.conditional(flat[positions], table, contexts)
 
 
 class Reader:
@@ -72,7 +73,7 @@ class Reader:
 
     def __init__(self, words: memoryview, raw: memoryview) -> None:
         native = np.frombuffer(words, "<u4").astype(np.uint32)
-        self._decoder = constriction.stream.queue.RangeDecoder(native)
+        self._decoder = Decoder(native)
         self._raw = raw
 
     def raw(self, size: int) -> np.ndarray:
@@ -80,7 +81,7 @@ class Reader:
         return taken
 
     def choice(self, count: int) -> int:
-        return int(self._decoder.decode(_models.Uniform(count))) if count > 1 else 0
+        return int(self._decoder.uniform(1, count)[0]) if count > 1 else 0
 
     def number(self, least: int = 0, most: int = 2**64) -> int:
         length = self.choice(65)
@@ -97,17 +98,17 @@ class Reader:
             return np.zeros(shape, np.int32)
         method = self.choice(3)
         if method == _UNIFORM:
-            flat = self._decoder.decode(_models.Uniform(count), size)
+            flat = self._decoder.uniform(size, count)
         elif method == _HISTOGRAM:
-            roots = self._decoder.decode(_models.Uniform(self.number(1, 2**20) + 1), count)
+            roots = self._decoder.uniform(count, self.number(1, 2**20) + 1)
             if not roots.any():
                 raise ValueError("a histogram is empty")
-            flat = self._decoder.decode(_histogram_model(roots), size)
+            flat = self._decoder.categorical(size, _histogram_shares(roots))
         elif entropy.can_adapt(size, count):
-            flat, family = np.zeros(size, np.int32), _models.Categorical(perfect=False)
+            flat = np.zeros(size, np.int32)
             model = entropy.AdaptiveModel(shape, count, self.choice(count))
             for positions, contexts, table in model.chunks(flat):
-                flat[positions] = self._decoder.decode(family, table[contexts])
+                flat[positions] = self._decoder.conditional(table, contexts)
         else:
             raise ValueError("a tensor is too large for adaptive coding")
         return flat.reshape(shape)
