@@ -1,19 +1,19 @@
 """Saving and loading a model in the format that its path names."""
 
 import os
-import tempfile
 import warnings
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import keras
 
 from keras_iobox._arguments import check_integer
-from keras_iobox._files import iobox_format, keras_format
+from keras_iobox._files import iobox_format, keras_format, storage
 from keras_iobox._graph.surgery import check_built
 from keras_iobox._keras_internals import before_each_variable
 
-_WRITERS = {".keras": keras_format.write, ".iobox": iobox_format.write}
+_ENCODERS = {".keras": keras_format.encode, ".iobox": iobox_format.encode}
 
 
 def save_compact(model: keras.Model, path: str | os.PathLike[str]) -> None:
@@ -25,7 +25,12 @@ def save_compact(model: keras.Model, path: str | os.PathLike[str]) -> None:
     Args:
         model: Any built model.
         path: Ends in `.keras`, for a file that `keras.models.load_model` opens without this
-            package, or in `.iobox`, for a much smaller one that `load_compact` opens.
+            package, or in `.iobox`, for a much smaller one that `load_compact` opens. It may be
+            remote, such as `gs://bucket/model.iobox`, as for `model.save`.
+
+    Raises:
+        OSError: If the file cannot be written, or there is no room for a scratch copy of the
+            weights in the temporary folder.
 
     Example:
 
@@ -34,17 +39,8 @@ def save_compact(model: keras.Model, path: str | os.PathLike[str]) -> None:
     ```
     """
     check_built(model)
-    write, target = _WRITERS[_suffix(path)], Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"The folder {target.parent} does not exist. Create it first.")
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as scratch:
-        finished = Path(scratch, "finished")
-        write(model, finished, Path(scratch))
-        with finished.open("rb+") as file:
-            os.fsync(file.fileno())
-        if target.exists():
-            finished.chmod(target.stat().st_mode)
-        finished.replace(target)
+    encode = _ENCODERS[_suffix(path, _ENCODERS)]
+    storage.write(os.fspath(path), encode(model))
 
 
 def load_compact(
@@ -57,14 +53,15 @@ def load_compact(
     """Load a file that `save_compact` wrote, on any backend. The model is not compiled.
 
     Args:
-        path: Ends in `.iobox` or `.keras`.
+        path: Ends in `.iobox` or `.keras`. It may be remote.
         custom_objects: The classes and functions that Keras does not know, by name.
         safe_mode: Refuse the code of `Lambda` layers, as `keras.models.load_model` does.
         size_limit: Refuse an `.iobox` file that declares more bytes of weights than this, 8 GiB
             by default, before they are allocated.
 
     Raises:
-        ValueError: If an `.iobox` file is truncated, altered, too large or from a newer release.
+        ValueError: If the file is truncated or altered, or is an `.iobox` file that is too large
+            or from a newer release.
 
     Example:
 
@@ -73,36 +70,47 @@ def load_compact(
     ```
     """
     check_integer("size_limit", size_limit, 1)
+    suffix, path = _suffix(path, _ENCODERS), os.fspath(path)
     options = {"custom_objects": custom_objects, "compile": False, "safe_mode": safe_mode}
 
-    def load(source: str | os.PathLike[str]) -> keras.Model:
+    def load(source: Path) -> keras.Model:
         with warnings.catch_warnings():
             # A KerasHub task compiles itself, and would miss the state that is left out on purpose.
             warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
             return keras.saving.load_model(source, **options)
 
-    if _suffix(path) == ".keras":
-        return load(path)
+    with storage.local_copy(path) as source:
+        if suffix == ".keras":
+            keras_format.check(source, path)
+            return load(source)
+        with storage.scratch_folder() as folder:
+            iobox_format.unpack(source, path, folder, size_limit)
+            with before_each_variable(_size_counter(path, size_limit)):
+                return load(folder)
+
+
+def file_size(model: keras.Model, suffix: str) -> int:
+    """The bytes of the file that `save_compact` would write."""
+    return len(_ENCODERS[suffix](model))
+
+
+def _size_counter(path: str, size_limit: int) -> Callable[[int], None]:
+    """Adds up the bytes of a model's variables, and raises once they pass `size_limit`."""
     declared = 0
 
     def count(size: int) -> None:
         nonlocal declared
-        if (declared := declared + size) > size_limit:
-            raise iobox_format.TooLarge(Path(path), f"layers of {declared:,} bytes", size_limit)
+        declared += size
+        if declared > size_limit:
+            raise iobox_format.TooLarge(path, f"layers of {declared:,} bytes", size_limit)
 
-    with tempfile.TemporaryDirectory() as folder:
-        iobox_format.unpack(Path(path), Path(folder), size_limit)
-        with before_each_variable(count):
-            return load(folder)
+    return count
 
 
-def file_size(model: keras.Model, suffix: str) -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        _WRITERS[suffix](model, path := Path(folder, "finished"), Path(folder))
-        return path.stat().st_size
-
-
-def _suffix(path: str | os.PathLike[str]) -> str:
-    if (suffix := Path(path).suffix) not in _WRITERS:
-        raise ValueError(f"`path` must end in one of {list(_WRITERS)}. Received: path={path!r}")
-    return suffix
+def _suffix(path: str | os.PathLike[str], allowed: Collection[str]) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"`path` must be a string or a `pathlib.Path`. Received: path={path!r}")
+    for suffix in allowed:
+        if os.fspath(path).endswith(suffix):
+            return suffix
+    raise ValueError(f"`path` must end in one of {list(allowed)}. Received: path={path!r}")

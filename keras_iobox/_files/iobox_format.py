@@ -1,11 +1,11 @@
 """The `.iobox` container, which `docs/iobox-format.md` specifies."""
 
+import io
 import json
 import math
 import re
 import struct
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +13,10 @@ import h5py
 import keras
 import numpy as np
 
-from keras_iobox._files import tensors, unzipped
+from keras_iobox._files import tensors
 from keras_iobox._files.bitstream import Reader, Writer
+from keras_iobox._files.contents import ASSETS, CONFIG, METADATA, WEIGHTS, as_json, contents_of
+from keras_iobox._files.storage import damaged
 from keras_iobox._methods.entropy import ADAPTIVE_WEIGHTS
 
 MAGIC, VERSION = b"IOBX", 1
@@ -39,101 +41,83 @@ class Entry(NamedTuple):
         return np.dtype("V2" if self.dtype == _BFLOAT16 else f"<{self.dtype}")
 
 
-def write(model: keras.Model, target: Path, scratch: Path) -> None:
-    config = unzipped.save(model, folder := scratch / "model")
+def encode(model: keras.Model) -> bytes:
     entries, tensors_checksum = [], 0
-    with h5py.File(folder / unzipped.WEIGHTS) as file:
-        stored = list(_datasets(file))
-        writer = Writer(adaptive=sum(dataset.size for dataset in stored) <= ADAPTIVE_WEIGHTS)
-        for dataset in stored:
+    with contents_of(model) as saved:
+        writer = Writer(adaptive=sum(dataset.size for dataset in saved.tensors) <= ADAPTIVE_WEIGHTS)
+        for dataset in saved.tensors:
             path, shape, array = dataset.name[1:], list(dataset.shape), dataset[...]
             entries.append([path, dataset.attrs.get("dtype", array.dtype.str[1:]), shape])
             tensors.write(writer, array)
             tensors_checksum = zlib.crc32(array, tensors_checksum)
-    assets = {
-        path.relative_to(folder / unzipped.ASSETS).as_posix(): path.read_bytes().decode("latin-1")
-        for path in sorted((folder / unzipped.ASSETS).rglob("*"))
-        if path.is_file()
-    }
+    assets = {name: content.decode("latin-1") for name, content in saved.assets.items()}
     deflater = zlib.compressobj(9, wbits=-15, memLevel=9, zdict=_DICTIONARY.read_bytes())
-    manifest = deflater.compress(unzipped.as_json([config, entries, assets]).encode())
+    manifest = deflater.compress(as_json([saved.config, entries, assets]))
     words = writer.words()
     counts = _COUNTS.pack(tensors_checksum, len(words) // 4)
     body = b"".join([counts, words, manifest, deflater.flush(), *writer.raw_parts])
-    with target.open("wb") as output:
-        output.writelines([_START.pack(MAGIC, VERSION, zlib.crc32(body)), body])
-
-
-def _datasets(group: h5py.Group) -> Iterator[h5py.Dataset]:
-    for name, item in group.items():
-        if isinstance(item, h5py.Dataset):
-            yield item
-        elif name != "optimizer":
-            yield from _datasets(item)
+    return _START.pack(MAGIC, VERSION, zlib.crc32(body)) + body
 
 
 class TooLarge(ValueError):
-    def __init__(self, source: Path, what: str, limit: int) -> None:
+    def __init__(self, path: str, what: str, limit: int) -> None:
         super().__init__(
-            f"{source} declares {what}, more than `size_limit={limit:,}` bytes allows. "
+            f"{path} declares {what}, more than `size_limit={limit:,}` bytes allows. "
             "If you trust the file, pass a higher `size_limit`."
         )
 
 
-def unpack(source: Path, folder: Path, size_limit: int) -> None:
-    """Check `source`, and fill `folder` with what `keras.saving.load_model` reads."""
-    body = _checked_body(source)
+def unpack(source: Path, path: str, folder: Path, size_limit: int) -> None:
+    """Check `source`, a local copy of `path`, and fill `folder` with what Keras loads."""
+    body = _checked_body(source, path)
     try:
-        _unpack_body(source, body, folder, size_limit)
+        _unpack_body(path, body, folder, size_limit)
     except (TooLarge, MemoryError, OSError):
         raise
     except Exception as error:  # zlib, json, h5py and the range coder each have their own.
-        raise _damaged(source, f"its contents cannot be read ({error})") from error
+        raise damaged(path, f"its contents cannot be read ({error})") from error
 
 
-def _damaged(source: Path, cause: str) -> ValueError:
-    return ValueError(f"{source} is damaged: {cause}. Copy it again, or save the model again.")
-
-
-def _checked_body(source: Path) -> memoryview:
+def _checked_body(source: Path, path: str) -> memoryview:
     with source.open("rb") as file:
         start = file.read(_START.size)
         if not MAGIC.startswith(start[:4]):
             raise ValueError(
-                f"{source} is not an .iobox file: it starts with {start[:4]!r}, not {MAGIC!r}. "
+                f"{path} is not an .iobox file: it starts with {start[:4]!r}, not {MAGIC!r}. "
                 "Pass a file that `save_compact` wrote."
             )
         if len(start) < _START.size:
-            raise _damaged(source, f"it is truncated, to {len(start)} bytes")
+            raise damaged(path, f"it is truncated, to {len(start)} bytes")
         _, version, checksum = _START.unpack(start)
         if version != VERSION:
             raise ValueError(
-                f"{source} has format version {version}, and this release reads version {VERSION}. "
+                f"{path} has format version {version}, and this release reads version {VERSION}. "
                 "It comes from a newer keras_iobox, so upgrade; or else it is damaged."
             )
         body = file.read()
     if not body or zlib.crc32(body) != checksum:
-        raise _damaged(source, "its checksum does not match, so it was truncated or altered")
+        raise damaged(path, "its checksum does not match, so it was truncated or altered")
     return memoryview(body)
 
 
-def _unpack_body(source: Path, body: memoryview, folder: Path, size_limit: int) -> None:
+def _unpack_body(path: str, body: memoryview, folder: Path, size_limit: int) -> None:
     tensors_checksum, word_count = _COUNTS.unpack_from(body)
     words_end = _COUNTS.size + 4 * word_count
     inflater = zlib.decompressobj(-15, zdict=_DICTIONARY.read_bytes())
     manifest = inflater.decompress(body[words_end:], text_limit := size_limit // 16 + 2**20)
     if len(manifest) == text_limit:
-        raise TooLarge(source, f"over {text_limit:,} bytes of architecture and assets", size_limit)
+        raise TooLarge(path, f"over {text_limit:,} bytes of architecture and assets", size_limit)
     config, listed, assets = json.loads(manifest)
     entries = [Entry(*fields) for fields in listed]
     if not all(type(size) is int and size >= 0 for entry in entries for size in entry.shape):
         raise ValueError("a shape is not a list of sizes")
     declared = sum(math.prod(entry.shape) * entry.storage.itemsize for entry in entries)
     if declared > size_limit:
-        raise TooLarge(source, f"{declared:,} bytes of weights", size_limit)
+        raise TooLarge(path, f"{declared:,} bytes of weights", size_limit)
 
     reader, checksum = Reader(body[_COUNTS.size : words_end], memoryview(inflater.unused_data)), 0
-    with h5py.File(folder / unzipped.WEIGHTS, "w") as file:
+    weights = io.BytesIO()
+    with h5py.File(weights, "w") as file:
         for entry in entries:
             array = tensors.read(reader, entry.storage, tuple(entry.shape))
             checksum = zlib.crc32(array.data, checksum)
@@ -142,9 +126,10 @@ def _unpack_body(source: Path, body: memoryview, folder: Path, size_limit: int) 
                 dataset.attrs["dtype"] = _BFLOAT16
     if checksum != tensors_checksum:
         raise ValueError("the decoded weights do not match their checksum")
-    (folder / unzipped.CONFIG).write_text(unzipped.as_json(config))
-    (folder / "metadata.json").write_text("{}")  # Keras counts the files to tell if it has assets.
-    _write_assets(assets, (folder / unzipped.ASSETS).resolve())
+    (folder / WEIGHTS).write_bytes(weights.getvalue())
+    (folder / CONFIG).write_bytes(as_json(config))
+    (folder / METADATA).write_text("{}")  # Keras counts the files to tell if it has assets.
+    _write_assets(assets, (folder / ASSETS).resolve())
 
 
 def _write_assets(assets: dict[str, str], folder: Path) -> None:

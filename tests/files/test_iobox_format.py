@@ -3,7 +3,6 @@ import struct
 import zlib
 from pathlib import Path
 
-import constriction
 import keras
 import numpy as np
 import pytest
@@ -11,11 +10,17 @@ from helpers import assert_same_weights, fit, mlp, once, predict
 from keras import layers
 
 import keras_iobox as iobox
-from keras_iobox._files import iobox_format, tensors
+from keras_iobox._files import bitstream, iobox_format, python_coder, tensors
 from keras_iobox._files.bitstream import Reader, Writer
-from keras_iobox._methods import entropy
 
 GOLDEN = Path(__file__).with_name("version1.iobox")
+
+
+@pytest.fixture(params=["installed coder", "Python coder"])
+def either_coder(request, monkeypatch):
+    if request.param == "Python coder":
+        monkeypatch.setattr(bitstream, "Encoder", python_coder.Encoder)
+        monkeypatch.setattr(bitstream, "Decoder", python_coder.Decoder)
 
 
 def coded(tensor, adaptive=True):
@@ -28,9 +33,9 @@ def coded(tensor, adaptive=True):
     return len(words) + len(raw)
 
 
-def round_trip(model, folder, **options):
-    iobox.save_compact(model, path := folder / "m.iobox")
-    loaded = iobox.load_compact(path, **options)
+def round_trip(model, folder, suffix=".iobox"):
+    iobox.save_compact(model, path := folder / f"m{suffix}")
+    loaded = iobox.load_compact(path)
     assert_same_weights(loaded.get_weights(), model.get_weights())
     return loaded
 
@@ -79,25 +84,47 @@ def test_dead_rows_and_per_channel_tables_cost_next_to_nothing():
     assert coded(levels * rng.random(100, "f4")) < 400 * 100 * 2 / 8 + 4 * 4 * 100 + 100
 
 
+@once
+@pytest.mark.parametrize(
+    ("layout", "most_bits"), [("plain", 27), ("bfloat16", 11), ("sparse", 3.3), ("grid", 10.3)]
+)
+def test_each_layout_saves_what_it_should(layout, most_bits):
+    """Without its layout, each would take at least a tenth more bits a weight."""
+    rng = np.random.default_rng(0)
+    noise = rng.normal(size=(50, 40)).astype("f4")
+    tensor = {
+        "plain": noise,
+        "bfloat16": (noise.view("u4") & 0xFFFF0000).view("f4"),
+        "sparse": noise * (rng.random(noise.shape) < 0.1) + 0,
+        "grid": rng.integers(-500, 500, noise.shape).astype("f4") / 64,
+    }[layout]
+    assert 8 * coded(tensor) / tensor.size < most_bits
+
+
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16", "bfloat16", "int8"])
-def test_a_model_comes_back_whole(policy, tmp_path):
+@pytest.mark.parametrize("suffix", [".iobox", ".keras"])
+def test_a_model_comes_back_whole(policy, suffix, tmp_path):
     keras.config.set_dtype_policy("float32" if policy == "int8" else policy)
     tokens = keras.Input((5,), dtype="int32")
     shared, x = layers.Dense(8), layers.Embedding(30, 8)(tokens)
     x = layers.BatchNormalization()(shared(shared(x)))
     model = keras.Model(tokens, keras.Sequential([layers.Flatten(), layers.Dense(2)])(x))
+    for weight in model.weights:  # A weight that was not loaded must not look right.
+        weight.assign(np.random.uniform(0.5, 1, weight.shape))
     if policy == "int8":
         model.quantize("int8")
     x = np.arange(20).reshape(4, 5)
-    assert np.array_equal(predict(round_trip(model, tmp_path), x), predict(model, x))
+    assert np.array_equal(predict(round_trip(model, tmp_path, suffix), x), predict(model, x))
 
 
 @once
-def test_a_vocabulary_comes_back(tmp_path):
+@pytest.mark.parametrize("suffix", [".iobox", ".keras"])
+def test_a_vocabulary_comes_back(suffix, tmp_path):
     (words := layers.TextVectorization(output_mode="multi_hot")).adapt(["naïve cat", "dog"])
     model = keras.Sequential([keras.Input((), dtype="string"), words, layers.Dense(2)])
-    loaded = round_trip(model, tmp_path)
+    loaded = round_trip(model, tmp_path, suffix)
     assert loaded.layers[0].get_vocabulary() == words.get_vocabulary()
+    assert "naïve" in words.get_vocabulary()
 
 
 @pytest.mark.parametrize("suffix", [".iobox", ".keras"])
@@ -116,7 +143,7 @@ def test_safe_mode_and_custom_objects_behave_as_in_keras(suffix, tmp_path):
     assert predict(iobox.load_compact(path, safe_mode=False), np.ones((1, 2), "f4")).sum() == 4
 
 
-def test_a_file_of_version_1_opens_whole():
+def test_a_file_of_version_1_opens_whole(either_coder):
     """It holds each layout and each way of coding, and was written on PyTorch."""
     model = iobox.load_compact(GOLDEN)
     assert [layer.name for layer in model.layers] == ["grid", "table", "columns", "sparse", "plain"]
@@ -124,28 +151,48 @@ def test_a_file_of_version_1_opens_whole():
 
 
 @once
-def test_the_range_coder_uses_the_frequencies_that_the_format_specifies():
-    whole = entropy.shares(np.array([1.0, 0, 9, 4]), np.array(14.0))
-    model = constriction.stream.model.Categorical(whole, perfect=False)
-    edges = np.cumsum(np.floor(np.array([1, 0, 9]) / 14 * (2**24 - 4)) + 1).astype(int).tolist()
-    for symbol, edge in enumerate(edges):
-        for quantile, expected in ((edge - 1, symbol), (edge, symbol + 1)):
-            words = np.array(divmod(quantile * (2**40 - 1), 2**32), np.uint32)
-            assert constriction.stream.queue.RangeDecoder(words).decode(model) == expected
+def test_the_python_coder_writes_the_words_of_version_1(monkeypatch):
+    encoder = python_coder.Encoder()
+
+    class Echo(python_coder.Decoder):
+        """Writes all that it reads."""
+
+        def uniform(self, size, count):
+            encoder.uniform(symbols := super().uniform(size, count), count)
+            return symbols
+
+        def categorical(self, size, shares):
+            encoder.categorical(symbols := super().categorical(size, shares), shares)
+            return symbols
+
+        def conditional(self, shares, contexts):
+            encoder.conditional(symbols := super().conditional(shares, contexts), shares, contexts)
+            return symbols
+
+    monkeypatch.setattr(bitstream, "Decoder", Echo)
+    iobox.load_compact(GOLDEN)
+    counts_and_words = parts(GOLDEN.read_bytes())[0]
+    assert encoder.words().astype("<u4").tobytes() == counts_and_words[8:]
 
 
 def signed(body):
     return b"IOBX\x01" + struct.pack("<I", zlib.crc32(body)) + body
 
 
-def with_manifest(content, edit):
-    dictionary = iobox_format._DICTIONARY.read_bytes()
+def parts(content):
+    """The counts and words, the manifest, and the raw bytes."""
     start = 17 + 4 * struct.unpack_from("<I", content, 13)[0]
-    inflater = zlib.decompressobj(-15, zdict=dictionary)
-    edit(*(manifest := json.loads(inflater.decompress(content[start:]))))
-    deflater = zlib.compressobj(wbits=-15, zdict=dictionary)
+    inflater = zlib.decompressobj(-15, zdict=iobox_format._DICTIONARY.read_bytes())
+    manifest = json.loads(inflater.decompress(content[start:]))
+    return content[9:start], manifest, inflater.unused_data
+
+
+def with_manifest(content, edit):
+    words, manifest, raw = parts(content)
+    edit(*manifest)
+    deflater = zlib.compressobj(wbits=-15, zdict=iobox_format._DICTIONARY.read_bytes())
     text = deflater.compress(json.dumps(manifest).encode()) + deflater.flush()
-    return signed(content[9:start] + text + inflater.unused_data)
+    return signed(words + text + raw)
 
 
 def load(content, folder, **options):
@@ -167,7 +214,7 @@ def test_seeded_damage_is_always_refused(tmp_path):
 
 
 @once
-def test_damage_behind_a_right_checksum_is_refused_too(tmp_path):
+def test_damage_behind_a_right_checksum_is_refused_too(either_coder, tmp_path):
     content, rng = GOLDEN.read_bytes(), np.random.default_rng(1)
     words = 4 * struct.unpack_from("<I", content, 13)[0]
     for position in [*range(40), *rng.integers(words - 8, size=60)]:

@@ -17,6 +17,7 @@ def test_the_file_is_exact_small_and_has_no_optimizer(tmp_path):
     iobox.save_compact(model, path := tmp_path / "m.keras")
     assert_same_weights(keras.models.load_model(path).get_weights(), model.get_weights())
     assert path.stat().st_size < stock.stat().st_size / 8
+    assert "compile_config" not in zipfile.ZipFile(path).read("config.json").decode()
     with h5py.File(io.BytesIO(zipfile.ZipFile(path).read("model.weights.h5"))) as weights:
         assert "optimizer" not in weights
     assert model.compiled
@@ -34,21 +35,31 @@ import keras; print(keras.models.load_model({str(path)!r}).get_weights()[0].trac
     assert float(python("-c", script)) == 4500
 
 
-def test_a_failed_save_leaves_the_old_file_and_no_litter(tmp_path):
-    class Unsavable(keras.layers.Dense):
-        def save_own_variables(self, store):
-            raise OSError("disk full")
+@once
+def test_a_damaged_file_gives_the_true_cause(tmp_path):
+    iobox.save_compact(mlp(), path := tmp_path / "m.keras")
+    content = path.read_bytes()
+    for length in (0, 3, len(content) // 2, len(content) - 1):
+        path.write_bytes(content[:length])
+        with pytest.raises(
+            ValueError, match=f"m.keras is damaged: it is truncated, to {length:,} "
+        ):
+            iobox.load_compact(path)
+    for position in range(len(content) // 4, len(content) * 3 // 4, 97):
+        path.write_bytes(content[:position] + bytes(8) + content[position + 8 :])
+        with pytest.raises(ValueError, match="is damaged"):
+            iobox.load_compact(path)
 
-    (path := tmp_path / "m.keras").write_text("old")
-    with pytest.raises(OSError, match="disk full"):
-        iobox.save_compact(keras.Sequential([keras.Input((2,)), Unsavable(2)]), path)
-    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("m.keras", "old")]
 
-
-def test_bad_arguments(tmp_path):
-    with pytest.raises(ValueError, match=r"must end in.*keras"):
-        iobox.save_compact(mlp(), tmp_path / "m.h5")
-    with pytest.raises(FileNotFoundError, match="Create it first"):
-        iobox.save_compact(mlp(), tmp_path / "missing" / "m.keras")
-    with pytest.raises(ValueError, match="not built"):
-        iobox.save_compact(keras.Sequential([keras.layers.Dense(2)]), tmp_path / "m.keras")
+@once
+def test_another_kind_of_file_is_named_as_such(tmp_path):
+    (path := tmp_path / "m.keras").write_text("<html>")
+    with pytest.raises(ValueError, match=r"not a \.keras file.*<htm"):
+        iobox.load_compact(path)
+    h5py.File(path, "w").close()
+    with pytest.raises(ValueError, match=r"rename it to end in `\.h5`"):
+        iobox.load_compact(path)
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("notes.txt", "")
+    with pytest.raises(ValueError, match=r"no config\.json"):
+        iobox.load_compact(path)

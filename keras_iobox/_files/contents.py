@@ -1,0 +1,114 @@
+"""What both formats hold: Keras's own save, less the optimizers and the compile settings.
+
+HDF5 files are only ever written in memory, because HDF5 kills the process when a disk fills.
+"""
+
+import errno
+import io
+import json
+import math
+import os
+import shutil
+import threading
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+import h5py
+import keras
+import numpy as np
+
+from keras_iobox._files import storage
+from keras_iobox._keras_internals import replaced
+
+CONFIG, METADATA, WEIGHTS, ASSETS = "config.json", "metadata.json", "model.weights.h5", "assets"
+# Two threads that save one model must not restore each other's changes to its optimizers.
+_saving = threading.RLock()
+
+
+class Contents(NamedTuple):
+    config: dict[str, Any]
+    metadata: bytes
+    tensors: list[h5py.Dataset]
+    assets: dict[str, bytes]
+
+
+@contextmanager
+def contents_of(model: keras.Model) -> Iterator[Contents]:
+    """The tensors can be read until the block ends."""
+    members = _stock_members(model)
+    assets = {
+        name.removeprefix(f"{ASSETS}/"): members[name]
+        for name in sorted(members, key=PurePosixPath)
+        if name.startswith(f"{ASSETS}/")
+    }
+    config = _architecture(members[CONFIG])
+    with h5py.File(io.BytesIO(members[WEIGHTS])) as weights:
+        yield Contents(config, members[METADATA], list(_datasets(weights)), assets)
+
+
+def as_json(content: Any) -> bytes:
+    return json.dumps(content, separators=(",", ":")).encode()
+
+
+def _stock_members(model: keras.Model) -> dict[str, bytes]:
+    """The members of the zip file that Keras saves, with no optimizer's variables in it."""
+    with storage.scratch_folder() as folder:
+        # Keras keeps HDF5 in memory too, unless the model is very large: so check for room first.
+        if shutil.disk_usage(folder).free < _weight_bytes(model):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        with _saving, ExitStack() as stack:
+            for optimizer in _optimizers(model):
+                stack.enter_context(replaced(optimizer, "save_own_variables", lambda store: None))
+            keras.saving.save_model(model, folder / "stock.keras")
+        with zipfile.ZipFile(folder / "stock.keras") as archive:
+            return {name: archive.read(name) for name in archive.namelist()}
+
+
+def _weight_bytes(model: keras.Model) -> int:
+    return sum(math.prod(w.shape) * np.dtype(w.dtype).itemsize for w in model.weights)
+
+
+def _optimizers(model: keras.Model) -> Iterator[keras.optimizers.Optimizer]:
+    """Every optimizer that the model or a layer of it holds, under any name or in any container."""
+    holders = (keras.Layer, keras.optimizers.Optimizer, dict, list, tuple, set)
+    waiting: list[Any] = [model]
+    seen = {id(model)}
+    while waiting:
+        holder = waiting.pop()
+        if isinstance(holder, keras.optimizers.Optimizer):
+            yield holder
+        for member in _members(holder):
+            if isinstance(member, holders) and id(member) not in seen:
+                seen.add(id(member))
+                waiting.append(member)
+
+
+def _members(holder: Any) -> Iterable[Any]:
+    if isinstance(holder, dict):
+        return holder.values()
+    return holder if isinstance(holder, list | tuple | set) else vars(holder).values()
+
+
+def _architecture(stock_config: bytes) -> dict[str, Any]:
+    numbers: dict[int, int] = {}
+
+    def tidy(config: dict[str, Any]) -> dict[str, Any]:
+        if "class_name" in config:
+            config.pop("compile_config", None)
+            if "shared_object_id" in config:  # An address, which would make sizes vary by run.
+                address = config["shared_object_id"]
+                config["shared_object_id"] = numbers.setdefault(address, len(numbers) + 1)
+        return config
+
+    return json.loads(stock_config, object_hook=tidy)
+
+
+def _datasets(group: h5py.Group) -> Iterator[h5py.Dataset]:
+    for item in group.values():
+        if isinstance(item, h5py.Dataset):
+            yield item
+        else:
+            yield from _datasets(item)
