@@ -9,11 +9,12 @@ from typing import Any
 import keras
 
 from keras_iobox._arguments import check_integer
-from keras_iobox._files import iobox_format, keras_format, storage
+from keras_iobox._files import h5_format, iobox_format, keras_format, storage
 from keras_iobox._graph.surgery import check_built
 from keras_iobox._keras_internals import before_each_variable
 
 _ENCODERS = {".keras": keras_format.encode, ".iobox": iobox_format.encode}
+_READABLE = (*_ENCODERS, ".h5", ".hdf5")
 
 
 def save_compact(model: keras.Model, path: str | os.PathLike[str]) -> None:
@@ -53,7 +54,8 @@ def load_compact(
     """Load a file that `save_compact` wrote, on any backend. The model is not compiled.
 
     Args:
-        path: Ends in `.iobox` or `.keras`. It may be remote.
+        path: Ends in `.iobox` or `.keras`, or in `.h5` for a model that Keras 2 saved, as under
+            TFMOT. It may be remote.
         custom_objects: The classes and functions that Keras does not know, by name.
         safe_mode: Refuse the code of `Lambda` layers, as `keras.models.load_model` does.
         size_limit: Refuse an `.iobox` file that declares more bytes of weights than this, 8 GiB
@@ -70,7 +72,7 @@ def load_compact(
     ```
     """
     check_integer("size_limit", size_limit, 1)
-    suffix, path = _suffix(path, _ENCODERS), os.fspath(path)
+    suffix, path = _suffix(path, _READABLE), os.fspath(path)
     options = {"custom_objects": custom_objects, "compile": False, "safe_mode": safe_mode}
 
     def load(source: Path) -> keras.Model:
@@ -84,9 +86,13 @@ def load_compact(
             keras_format.check(source, path)
             return load(source)
         with storage.scratch_folder() as folder:
-            iobox_format.unpack(source, path, folder, size_limit)
-            with before_each_variable(_size_counter(path, size_limit)):
-                return load(folder)
+            if suffix == ".iobox":
+                iobox_format.unpack(source, path, folder, size_limit)
+                with before_each_variable(_size_counter(path, size_limit)):
+                    return load(folder)
+            mended = folder / "mended.h5"
+            mended.write_bytes(h5_format.mended(source, path))
+            return load(mended)
 
 
 def file_size(model: keras.Model, suffix: str) -> int:

@@ -179,7 +179,7 @@ def test_bad_arguments(tmp_path):
         iobox.save_compact(mlp(), tmp_path / "missing" / "m.keras")
     with pytest.raises(ValueError, match="not built"):
         iobox.save_compact(keras.Sequential([layers.Dense(2)]), tmp_path / "m.keras")
-    for name in ("m.iobox", "m.keras"):
+    for name in ("m.iobox", "m.keras", "m.h5"):
         with pytest.raises(FileNotFoundError, match=name):
             iobox.load_compact(tmp_path / name)
     assert not list(tmp_path.iterdir())
