@@ -1,6 +1,7 @@
 """A `.keras` file that is deflated and has no optimizer."""
 
 import io
+import posixpath
 import zipfile
 from pathlib import Path
 
@@ -32,14 +33,37 @@ def encode(model: keras.Model) -> bytes:
 def _weights_file(tensors: list[h5py.Dataset]) -> bytes:
     large_model = sum(tensor.nbytes for tensor in tensors) > _LARGE_MODEL_BYTES
     output = io.BytesIO()
-    with h5py.File(output, "w", libver=("v108", "v110")) as file:
+    with _undated_file(output) as file:
         for tensor in tensors:
+            group = _undated_group(file, tensor.parent.name)
+            group.attrs.update(tensor.parent.attrs)
             deflate = large_model and tensor.nbytes > _LARGE_TENSOR_BYTES
             compression = "gzip" if deflate else None
             copy = file.create_dataset(tensor.name, data=tensor[...], compression=compression)
             copy.attrs.update(tensor.attrs)
-            copy.parent.attrs.update(tensor.parent.attrs)
     return output.getvalue()
+
+
+def _undated_file(output: io.BytesIO) -> h5py.File:
+    """A file in HDF5 1.8's layout, the smaller one, without the times that it gives each group.
+
+    They would make the deflated size vary, and `h5py.File` leaves them out only from h5py 3.15 on.
+    """
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_fileobj_driver(h5py.h5fd.fileobj_driver, output)
+    access.set_libver_bounds(h5py.h5f.LIBVER_V18, h5py.h5f.LIBVER_V110)
+    creation = h5py.h5p.create(h5py.h5p.FILE_CREATE)
+    creation.set_obj_track_times(False)
+    return h5py.File(h5py.h5f.create(repr(output).encode(), fcpl=creation, fapl=access))
+
+
+def _undated_group(file: h5py.File, path: str) -> h5py.Group:
+    if path not in file:
+        _undated_group(file, posixpath.dirname(path))
+        creation = h5py.h5p.create(h5py.h5p.GROUP_CREATE)
+        creation.set_obj_track_times(False)
+        h5py.h5g.create(file.id, path.encode(), gcpl=creation)
+    return file[path]
 
 
 def check(source: Path, path: str) -> None:

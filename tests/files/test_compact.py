@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import time
+import zipfile
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -80,10 +81,13 @@ def test_optimizers_are_dropped_wherever_they_are_held(pair, suffix, tmp_path):
 def test_file_size_is_the_size_of_a_file_saved_later(tmp_path):
     model = mlp()
     sizes = {suffix: file_size(model, suffix) for suffix in (".iobox", ".keras")}
+    iobox.save_compact(model, earlier := tmp_path / "earlier.keras")
     time.sleep(1)  # Keras and HDF5 both know the time to the second.
     for suffix, size in sizes.items():
         iobox.save_compact(model, path := tmp_path / f"m{suffix}")
         assert path.stat().st_size == size
+    with zipfile.ZipFile(earlier) as first, zipfile.ZipFile(tmp_path / "m.keras") as second:
+        assert first.read("model.weights.h5") == second.read("model.weights.h5")
 
 
 @contextmanager
