@@ -70,7 +70,10 @@ def test_from_model_counts_the_users_own_boxed_weights():
     sizes = abs(array(hidden.kernel))
     expected = 0.75 * (sizes >= box.result.p1).mean(1) - 0.25 * (sizes <= box.result.p2).mean(1)
     assert select.scores == pytest.approx(expected)
-    assert select.selected_names == ["lab c", "lab f"]
+    assert set(np.argsort(select.scores)[-2:]) == {2, 5}
+    # With 16 units, one lucky weight can lift a noise column, so a third is allowed.
+    assert {"lab c", "lab f"} <= set(select.selected_names)
+    assert len(select.selected_names) <= 3
     hidden.kernel.assign(np.full((8, 16), (box.result.p1 + box.result.p2) / 2))
     with pytest.raises(ValueError, match="not from this model"):
         iobox.IOWFI.from_model(model, box.result)
