@@ -16,6 +16,7 @@ import numpy as np
 from keras_iobox._files import tensors
 from keras_iobox._files.bitstream import Reader, Writer
 from keras_iobox._files.contents import ASSETS, CONFIG, METADATA, WEIGHTS, as_json, contents_of
+from keras_iobox._files.older_keras import drop_newer_defaults
 from keras_iobox._files.storage import damaged
 from keras_iobox._methods.entropy import ADAPTIVE_WEIGHTS
 
@@ -107,7 +108,7 @@ def _unpack_body(path: str, body: memoryview, folder: Path, size_limit: int) -> 
     manifest = inflater.decompress(body[words_end:], text_limit := size_limit // 16 + 2**20)
     if len(manifest) == text_limit:
         raise TooLarge(path, f"over {text_limit:,} bytes of architecture and assets", size_limit)
-    config, listed, assets = json.loads(manifest)
+    config, listed, assets = json.loads(manifest, object_hook=drop_newer_defaults)
     entries = [Entry(*fields) for fields in listed]
     if not all(type(size) is int and size >= 0 for entry in entries for size in entry.shape):
         raise ValueError("a shape is not a list of sizes")
