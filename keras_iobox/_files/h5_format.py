@@ -19,6 +19,18 @@ _UNUSED_SETTINGS = {
     "Conv1DTranspose": ("groups",),
     "Conv2DTranspose": ("groups",),
     "Conv3DTranspose": ("groups",),
+    "SpatialDropout1D": ("noise_shape", "trainable"),
+    "SpatialDropout2D": ("noise_shape", "trainable"),
+    "SpatialDropout3D": ("noise_shape", "trainable"),
+}
+_REBUILD = "Build the model in Keras 3, and pass the file to its `load_weights`."
+# What to do about the layers that Keras 3 cannot take over.
+_REFUSED_LAYERS = {
+    "PruneLowMagnitude": "Call TFMOT's `strip_pruning` before you save the model.",
+    "ClusterWeights": "Call TFMOT's `strip_clustering` before you save the model.",
+    "MultiHeadAttention": _REBUILD,
+    "SlicingOpLambda": _REBUILD,
+    "TFOpLambda": _REBUILD,
 }
 
 
@@ -42,16 +54,60 @@ def mended(source: Path, path: str) -> bytes:
 
 
 def _mend_layer(layer: dict[str, Any]) -> dict[str, Any]:
-    config = layer.get("config")
-    if "class_name" not in layer or not isinstance(config, dict):
+    """An `object_hook` for JSON, so the layers of a model are mended before the model."""
+    class_name, config = layer.get("class_name"), layer.get("config")
+    if not isinstance(class_name, str) or not isinstance(config, dict):
         return layer
-    for setting in _UNUSED_SETTINGS.get(layer["class_name"], ()):
+    _check_portable(class_name, config)
+    for setting in _UNUSED_SETTINGS.get(class_name, ()):
         config.pop(setting, None)
     if config.get("time_major") is False:  # Keras 3's recurrent layers are always batch-major.
         del config["time_major"]
-    if "output_layers" in config:
+    if class_name == "BatchNormalization":
+        config["axis"] = _unwrapped(config["axis"])
+    if class_name in ("Functional", "Sequential"):
+        for inner in config["layers"]:
+            # Without these, Keras 3 knows the layer for an old one, and converts its settings.
+            inner.pop("module", None)
+            inner["class_name"] = inner.pop("registered_name", None) or inner["class_name"]
+    if class_name == "Functional":
         _renumber_calls(config)
+        # Keras 2 hands on a lone tensor, where Keras 3 would hand on a list of one.
+        config["input_layers"] = _unwrapped(config["input_layers"])
+        config["output_layers"] = _unwrapped(config["output_layers"])
+    if class_name == "SeparableConv1D" and config["padding"] == "causal":
+        return layer | _padded_on_the_left(config)
     return layer
+
+
+def _unwrapped(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _check_portable(class_name: str, config: dict[str, Any]) -> None:
+    if class_name in _REFUSED_LAYERS:
+        raise ValueError(
+            f"The layer {config['name']!r} is a {class_name} of Keras 2, which Keras 3 cannot "
+            f"read. {_REFUSED_LAYERS[class_name]}"
+        )
+    if "hard_sigmoid" in (config.get("activation"), config.get("recurrent_activation")):
+        raise ValueError(
+            f"The layer {config['name']!r} uses `hard_sigmoid`, whose slope is 1/5 in Keras 2 and "
+            f"1/6 in Keras 3, so its outputs would change. {_REBUILD} There, use "
+            "`keras.ops.clip(x / 5 + 0.5, 0, 1)` as the activation."
+        )
+
+
+def _padded_on_the_left(config: dict[str, Any]) -> dict[str, Any]:
+    """A causal separable convolution, which Keras 3 lacks, as a Sequential of two layers."""
+    reach = config["dilation_rate"][0] * (config["kernel_size"][0] - 1)
+    padding = {"padding": [reach, 0], "data_format": config["data_format"]}
+    convolution = config | {"name": f"{config['name']}_valid", "padding": "valid"}
+    layers = [
+        {"class_name": "ZeroPadding1D", "config": padding},
+        {"class_name": "SeparableConv1D", "config": convolution},
+    ]
+    return {"class_name": "Sequential", "config": {"name": config["name"], "layers": layers}}
 
 
 def _renumber_calls(graph: dict[str, Any]) -> None:

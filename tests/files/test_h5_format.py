@@ -45,10 +45,21 @@ def nested(old, shape):
     return old.Model(inputs, [head(again), hidden])
 
 
+def transfer(old, shape):
+    """A partly frozen Functional model inside a Sequential one."""
+    start = old.Input(shape)
+    frozen = old.layers.BatchNormalization(trainable=False)(start)
+    causal = old.layers.SeparableConv1D(3, 3, padding="causal", dilation_rate=2)(frozen)
+    base = old.Model(start, old.layers.BatchNormalization()(causal))
+    head = [old.layers.GlobalAveragePooling1D(keepdims=True), old.layers.SpatialDropout1D(0.1)]
+    return old.Sequential([old.Input(shape), base, *head])
+
+
 def wrapped(old, shape):
     frames = old.layers.TimeDistributed(old.layers.SeparableConv1D(2, 3))
+    scaled = old.layers.TimeDistributed(old.layers.BatchNormalization())
     rows = old.layers.Reshape((shape[0], -1))
-    return old.Sequential([old.Input(shape), frames, rows, old.layers.LSTM(2)])
+    return old.Sequential([old.Input(shape), frames, scaled, rows, old.layers.LSTM(2)])
 
 
 @pytest.mark.parametrize(
@@ -58,6 +69,7 @@ def wrapped(old, shape):
         (flat, (6, 6, 3)),
         (nested, (8, 3)),
         (nested, (6, 6, 3)),
+        (transfer, (8, 3)),
         (wrapped, (2, 6, 3)),
     ],
 )
@@ -79,6 +91,20 @@ def test_a_pruned_model_comes_over(old, build, shape, tmp_path):
     opened = keras.models.load_model(tmp_path / "m.keras")
     assert predict(opened, x) == pytest.approx(expected, rel=1e-4, abs=1e-4)
     assert (tmp_path / "old.h5").read_bytes() == saved
+
+
+def test_what_would_not_come_over_right_is_refused(old, tmp_path):
+    from tensorflow_model_optimization.sparsity import keras as sparsity
+
+    inputs = old.Input((3,))
+    for outputs, advice in [
+        (old.layers.Dense(3, "hard_sigmoid")(inputs), "slope"),
+        (inputs + 1, "load_weights"),
+        (sparsity.prune_low_magnitude(old.layers.Dense(3))(inputs), "strip_pruning"),
+    ]:
+        old.Model(inputs, outputs).save(tmp_path / "old.h5")
+        with pytest.raises(ValueError, match=advice):
+            iobox.load_compact(tmp_path / "old.h5")
 
 
 def test_a_file_that_holds_no_model_gets_a_message(tmp_path):
