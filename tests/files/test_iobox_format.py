@@ -1,4 +1,5 @@
 import json
+import re
 import struct
 import zlib
 from pathlib import Path
@@ -12,6 +13,7 @@ from keras import layers
 import keras_iobox as iobox
 from keras_iobox._files import bitstream, iobox_format, python_coder, tensors
 from keras_iobox._files.bitstream import Reader, Writer
+from keras_iobox._files.compact import file_size
 from keras_iobox._files.older_keras import drop_newer_defaults
 
 GOLDEN = Path(__file__).with_name("version1.iobox")
@@ -257,3 +259,22 @@ def test_the_same_model_gives_the_same_small_file(tmp_path):
     iobox.save_compact(round_trip(loaded, tmp_path), tmp_path / "again.iobox")
     assert (tmp_path / "m.iobox").read_bytes() == (tmp_path / "again.iobox").read_bytes()
     assert (tmp_path / "m.iobox").stat().st_size < 720 * 2 / 8 + 43 * 4 + 350
+
+
+@once
+def test_the_address_of_a_shared_object_stays_out_of_the_file(tmp_path):
+    shared = keras.DTypePolicy("float32")
+    stack = [layers.Dense(2, dtype=shared) for _ in range(3)]
+    round_trip(keras.Sequential([keras.Input((2,)), *stack]), tmp_path)
+    manifest = json.dumps(parts((tmp_path / "m.iobox").read_bytes())[1])
+    numbers = re.findall(r'"shared_object_id": (\d+)', manifest)
+    assert 1 <= max(map(int, numbers)) <= len(numbers)
+
+
+@once
+def test_a_small_model_gets_the_adaptive_coding():
+    model = keras.Sequential([keras.Input((400,)), layers.Dense(100)])
+    rng = np.random.default_rng(0)
+    kernel = rng.choice(np.float32([-1, 1, 2, 3]), (400, 100)) * (rng.random((400, 1)) < 0.1) + 0
+    model.layers[0].kernel.assign(kernel)
+    assert file_size(model, ".iobox") < 0.6 * coded(kernel, adaptive=False)
