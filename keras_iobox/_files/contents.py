@@ -21,6 +21,7 @@ import keras
 import numpy as np
 
 from keras_iobox._files import storage
+from keras_iobox._graph.copying import loadable_configs
 from keras_iobox._keras_internals import replaced
 
 CONFIG, METADATA, WEIGHTS, ASSETS = "config.json", "metadata.json", "model.weights.h5", "assets"
@@ -59,7 +60,7 @@ def _stock_members(model: keras.Model) -> dict[str, bytes]:
         # Keras keeps HDF5 in memory too, unless the model is very large: so check for room first.
         if shutil.disk_usage(folder).free < _weight_bytes(model):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        with _saving, ExitStack() as stack:
+        with _saving, loadable_configs(model), ExitStack() as stack:
             for optimizer in _optimizers(model):
                 stack.enter_context(replaced(optimizer, "save_own_variables", lambda store: None))
             keras.saving.save_model(model, folder / "stock.keras")

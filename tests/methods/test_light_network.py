@@ -1,9 +1,9 @@
 import keras
 import numpy as np
 import pytest
-from helpers import array
 from scipy import sparse
 
+from keras_iobox._graph.probes import gradient
 from keras_iobox._methods.importance import Evidence
 from keras_iobox._methods.light_network import LightNetwork, Target
 
@@ -26,10 +26,10 @@ def test_gradients_match_automatic_differentiation(kind):
         }[kind]
         return ops.sum(terms) / 9 + 3e-3 * sum(ops.sum(kernel**2) for kernel in weights[::2])
 
-    expected = ops.grad(loss)([ops.array(weights) for weights in network._parameters])
+    expected = gradient(loss, [ops.array(weights) for weights in network._parameters])
     for inputs in (x, sparse.csr_array(x)):
         for found, wanted in zip(network.gradients(inputs, y), expected, strict=True):
-            assert found == pytest.approx(array(wanted), abs=1e-5)
+            assert found == pytest.approx(wanted, abs=1e-5)
 
 
 def test_iow_fi_by_hand():
