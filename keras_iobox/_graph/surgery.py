@@ -1,5 +1,6 @@
 """Building a narrower copy of a model."""
 
+import inspect
 import warnings
 from typing import Any
 
@@ -138,8 +139,13 @@ class _Surgeon:
             config["batch_shape"] = (old.shape[0], *shape[1:])
             inputs.append(keras.layers.InputLayer.from_config(config).output)
         if not isinstance(model, keras.Sequential):
+            # Keras 3.12 would pass the new graph to a constructor that takes only keywords.
+            takes_graph = inspect.getfullargspec(type(model).__init__).varargs
+            graph = (
+                model if takes_graph else keras.Model(model.input, model.output, name=model.name)
+            )
             return keras.models.clone_model(
-                model,
+                graph,
                 input_tensors=keras.tree.pack_sequence_as(model.input, inputs),
                 clone_function=lambda operation: operation,
                 call_function=self._call_twin,
