@@ -13,6 +13,7 @@ import pytest
 from keras import layers
 
 BACKEND = keras.backend.backend()
+KERAS = tuple(map(int, keras.version().split(".")[:2]))
 # For scripts in a process of their own. The `test` extra does not bring JAX.
 QUICKEST = "jax" if find_spec("jax") else "tensorflow"
 ROOT = Path(__file__).parent.parent

@@ -3,12 +3,11 @@
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, blobs, compiled, distinct, fit, once
+from helpers import BACKEND, KERAS, blobs, compiled, distinct, fit, once
 from keras import callbacks
 
 import keras_iobox as iobox
 
-KERAS = tuple(map(int, keras.version().split(".")[:2]))
 needs_orbax = [
     pytest.mark.skipif(BACKEND != "jax", reason="Orbax is slow to import, and is made for JAX"),
     pytest.mark.skipif(KERAS < (3, 16), reason="older Keras lacks it, or does not load it back"),

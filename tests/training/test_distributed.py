@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from helpers import BACKEND, python
+from helpers import BACKEND, KERAS, python
 
 ENGINES = {
     "tensorflow": [("MirroredStrategy", 1)],
@@ -20,6 +20,8 @@ def free_port():
 
 @pytest.mark.parametrize(("engine", "processes"), ENGINES[BACKEND])
 def test_every_replica_ends_with_the_same_compressed_weights(engine, processes):
+    if engine == "DDP" and KERAS < (3, 16):
+        pytest.skip("Keras's `fit` averages gradients over processes from 3.16 on")
     script, port = Path(__file__).with_name("replica.py"), free_port()
     with ThreadPoolExecutor(processes) as pool:
         printed = list(pool.map(lambda rank: python(script, engine, rank, port), range(processes)))

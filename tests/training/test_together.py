@@ -1,7 +1,17 @@
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, assert_same_weights, blobs, dead_rows, distinct, fit, kernel, mlp
+from helpers import (
+    BACKEND,
+    KERAS,
+    assert_same_weights,
+    blobs,
+    dead_rows,
+    distinct,
+    fit,
+    kernel,
+    mlp,
+)
 from keras import callbacks, optimizers
 
 import keras_iobox as iobox
@@ -95,6 +105,8 @@ def test_one_epoch_and_then_the_same_callbacks_again():
 def test_everything_holds_under(setup, tmp_path):
     if setup == "jit" and BACKEND == "torch":
         pytest.skip("torch.compile takes minutes")
+    if setup == "steps_per_execution" and BACKEND == "torch" and KERAS < (3, 16):
+        pytest.skip("Keras has it on torch from 3.16 on")
     if setup == "mixed_float16":
         keras.config.set_dtype_policy(setup)
     model = mlp(
