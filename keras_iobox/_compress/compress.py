@@ -38,7 +38,7 @@ def compress(
 ) -> Compression:
     """The smallest model within `max_drop`, or the best one within `max_bytes`.
 
-    It removes units, rounds the weights that remain, and fine-tunes up to five candidates under
+    It removes units, rounds the weights that remain, and fine-tunes up to six candidates under
     `RateAware`. Each is judged by what it will lose on new rows, in every compiled metric and
     every output. `model` and its frozen layers stay as they are. After Ctrl-C, or a failure in
     the search, it warns and returns the best model so far.

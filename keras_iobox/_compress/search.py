@@ -5,7 +5,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -31,7 +31,7 @@ from keras_iobox._training.state import ineligible
 _ROUNDING_DISTANCE, _TUNING_DISTANCE = 0.06, 0.4
 # Bits for each weight that a width is chosen to leave. The best lies between these.
 _SPARSE, _DENSE = 0.7, 1.25
-_SIZES = 4
+_SIZES = 5
 _MOST_BITS = 5
 # The most squared output error that rounding the biases and scales of a tuned model may add.
 _VECTOR_ERROR, _VECTOR_BITS = 1e-3, 5.5
@@ -76,6 +76,21 @@ def _last_true(
         middle = math.sqrt(low * high)
         low, high = (middle, high) if holds(middle) else (low, middle)
     return low
+
+
+class _Probe(NamedTuple):
+    """A size that was tried, and its risk, which is 1 at the edge of the budget."""
+
+    size: float
+    risk: float
+
+
+def _size_between(too_few: _Probe, enough: _Probe) -> float:
+    """Where their line over log size meets the budget, but not near an end, as risks are noisy."""
+    share = 0.5
+    if enough.risk < 1 < too_few.risk < math.inf:
+        share = min(max((too_few.risk - 1) / (too_few.risk - enough.risk), 0.3), 0.7)
+    return too_few.size * (enough.size / too_few.size) ** share
 
 
 class Search:
@@ -158,21 +173,23 @@ class Search:
             self._tune(narrow, size, epochs, best)
 
     def _tune_sizes(self, epochs: int) -> None:
-        """Halve the size until it is too small, and then bisect. The first size picks the rate."""
-        enough, too_few = float(self._trials.best.bytes), 0.0
-        size, trained, choices = enough / 2.5, 0, [1, 2]
+        """Halve the size until it is too small, then close in. The first size picks the rate."""
+        best = self._trials.best
+        enough, too_few = _Probe(best.bytes, best.riskiest.risk), None
+        size, trained, choices = best.bytes / 2.5, 0, [1, 2]
         for _ in range(2 * _SIZES):
             rung = self._rung(size, math.sqrt(_SPARSE * _DENSE))
             found = {b: trial for b in choices if (trial := self._tune(rung, size, epochs, b))}
             if found:
                 choices, trained = [min(found, key=lambda b: found[b].riskiest.risk)], trained + 1
+            risk = min((trial.riskiest.risk for trial in found.values()), default=math.inf)
             if within := [trial.bytes for trial in found.values() if trial.within_budget]:
-                enough = min(size, *within)
+                enough = _Probe(min(size, *within), risk)
             else:
-                too_few = size
-            if trained == _SIZES or too_few > 0.93 * enough:
+                too_few = _Probe(size, risk)
+            if trained == _SIZES or (too_few and too_few.size > 0.93 * enough.size):
                 return
-            size = math.sqrt(too_few * enough) if too_few else enough / 2
+            size = _size_between(too_few, enough) if too_few else enough.size / 2
 
     def _tune(self, rung: int, size: float, epochs: int, boldness: float) -> Trial | None:
         """None if the size leaves nothing for the kernels, or if training diverges."""
