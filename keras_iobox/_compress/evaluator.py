@@ -11,8 +11,8 @@ from keras_iobox._compress.guards import Guard, distance_guard, with_max_drop
 from keras_iobox._compress.metrics import Metrics
 from keras_iobox._methods.estimation import Estimate
 
-# A drop must stay this many standard errors under twice its budget, which fails 1 time in 160.
-_TAIL_ERRORS = 2.5
+# A drop must stay this many standard errors under twice its budget, which fails 1 time in 100.
+_TAIL_ERRORS = 2.33
 
 
 class Finding(NamedTuple):
@@ -22,18 +22,19 @@ class Finding(NamedTuple):
     score: float
     drop: Estimate
 
+    def spent_at(self, errors: float) -> float:
+        """The expected drop plus that many standard errors, as a share of the budget."""
+        drop = self.drop.mean + errors * self.drop.error
+        return drop / max(self.guard.allowed, 1e-30) if math.isfinite(drop) else math.inf
+
     @property
     def spent(self) -> float:
-        """The expected drop, as a share of the budget."""
-        if not math.isfinite(self.drop.mean + self.drop.error):
-            return math.inf
-        return self.drop.mean / max(self.guard.allowed, 1e-30)
+        return self.spent_at(0)
 
     @property
     def risk(self) -> float:
         """At most 1 if the drop is expected within the budget, and unlikely to be twice it."""
-        tail = self.spent + _TAIL_ERRORS * self.drop.error / max(self.guard.allowed, 1e-30)
-        return max(self.spent, tail / 2)
+        return max(self.spent, self.spent_at(_TAIL_ERRORS) / 2)
 
 
 class Assessment(NamedTuple):

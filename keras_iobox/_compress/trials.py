@@ -11,6 +11,9 @@ from keras_iobox._files.compact import file_size
 
 # Files that differ by less than this factor are of one size, and the most faithful is kept.
 ONE_SIZE = 1.02
+# Rounding tries dozens of nearly equal models, and the smallest that passes has usually been lucky.
+# So a rounded model must pass by this many standard errors.
+_LUCK = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +52,7 @@ class Trials:
         """The first model is the original."""
         size = file_size(model, ".iobox")
         assessment = self.evaluator.assess(model) if self.all else self.evaluator.original()
-        within = self._is_within(size, assessment)
+        within = self._is_within(size, assessment, _LUCK if method == "rounded" else 0)
         trial = Trial(method, model.count_params(), size, assessment, within)
         contenders = self._shortlist([*self._contenders, trial])
         if trial in contenders:
@@ -60,8 +63,8 @@ class Trials:
             print(self._line(trial), flush=True)
         return trial
 
-    def _is_within(self, size: int, assessment: Assessment) -> bool:
-        risk = max(finding.risk for finding in assessment.findings)
+    def _is_within(self, size: int, assessment: Assessment, margin: float) -> bool:
+        risk = max(max(finding.risk, finding.spent_at(margin)) for finding in assessment.findings)
         if self.max_bytes is not None:
             return size <= self.max_bytes and risk < math.inf
         guard = assessment.monitored.guard
