@@ -32,6 +32,8 @@ _ROUNDING_DISTANCE, _TUNING_DISTANCE = 0.06, 0.4
 # Bits for each weight that a width is chosen to leave. The best lies between these.
 _SPARSE, _DENSE = 0.7, 1.25
 _SIZES = 5
+# A small model's sizes are noisy and its trials cheap, so it gets one more width in each direction.
+_SMALL_MODEL = 100_000
 _MOST_BITS = 5
 # The most squared output error that rounding the biases and scales of a tuned model may add.
 _VECTOR_ERROR, _VECTOR_BITS = 1e-3, 5.5
@@ -113,15 +115,18 @@ class Search:
             if first and reached[first][0] and not self._max_bytes:
                 self._round(0, 1)
             return
+        is_small = self._trials.all[0].parameters <= _SMALL_MODEL
         for direction in (-1, 1):
-            rung = first
+            best = rung = first
             while 0 <= rung + direction < len(self._widths):
-                reached[rung + direction] = self._round(rung + direction, 5)
-                outside = reached[rung][0] and (direction > 0) == bool(self._max_bytes)
-                if not outside and reached[rung + direction] >= reached[rung]:
-                    break
                 rung += direction
-            if rung != first:
+                reached[rung] = self._round(rung, 5)
+                outside = reached[best][0] and (direction > 0) == bool(self._max_bytes)
+                if outside or reached[rung] < reached[best]:
+                    best = rung
+                elif reached[rung][0] or abs(rung - best) > (1 if is_small else 0):
+                    break
+            if best != first and not is_small:
                 break
 
     def _round(self, rung: int, halvings: int) -> tuple:
