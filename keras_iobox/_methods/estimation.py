@@ -8,7 +8,7 @@ import numpy as np
 # Labels drawn from the original take it to be right. A real drop is smaller where the original
 # errs and the new model does not, and larger where the original is too sure of itself. This is
 # the standard deviation of the real drop, as a share of the simulated one.
-_SIMULATION_ERROR = 0.6
+_SIMULATION_ERROR = 0.8
 
 
 class Estimate(NamedTuple):

@@ -152,9 +152,9 @@ def test_estimates_by_hand():
     # Two draws of two batches of 4 rows. The batches' means over the draws are 1 and 3.
     found = measure(2.0, np.array([0.0, 2, 2, 4]), np.full(4, 4), draws=2)
     assert found == pytest.approx((2, 1, 32 / 3))
-    # A prior of 1 +- 0.6 meets a measurement of 0 +- 0.6, and then one of 0 +- 0.006.
-    simulated, validation = Measured(1, 0, 0), Measured(0, 0, 36)
-    assert combine(validation, 100, simulated, 0) == pytest.approx((0.5, 0.6 / 2**0.5))
-    assert combine(validation, 10**6, simulated, 0) == pytest.approx((0, 0.006), abs=2e-4)
+    # A prior of 1 +- 0.8 meets a measurement of 0 +- 0.8, and then one of 0 +- 0.008.
+    simulated, validation = Measured(1, 0, 0), Measured(0, 0, 64)
+    assert combine(validation, 100, simulated, 0) == pytest.approx((0.5, 0.8 / 2**0.5))
+    assert combine(validation, 10**6, simulated, 0) == pytest.approx((0, 0.008), abs=2e-4)
     # A simulation that saw nothing does not overrule a clear drop.
     assert combine(Measured(10, 0, 36), 100, Measured(0, 0, 0), 0).mean > 9.8
