@@ -44,7 +44,7 @@ def resnet():
 
 def distilbert():
     folder = download("distilbert/distilbert-base-uncased")
-    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json").compile()
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
     sentences = re.findall(r"[A-Z][a-z ,]{100,}\.", " ".join(" ".join(topics.values()).split()))
     ids = np.array([tokenizer.encode(sentence).ids[:16] for sentence in sentences[:32]], "int32")
     model = keras_hub.models.Backbone.from_preset(folder)
