@@ -1,8 +1,8 @@
 """Cluster pretrained KerasHub networks with no training, save, load, quantize and export them.
 
 Agreement is with the original's outputs: on crops of scikit-learn's two photographs for ResNet-18,
-and on sentences from Python's own documentation topics for DistilBERT. Needs KerasHub 0.33,
-`tokenizers` 1, `safetensors` and `huggingface_hub`. Export needs the TensorFlow backend.
+and on sentences from Python's own documentation topics for DistilBERT. Needs the `hub` extra,
+`safetensors` and `huggingface_hub`. Export needs the TensorFlow backend.
 
 Usage: pretrained.py [resnet] [distilbert]
 """

@@ -112,7 +112,8 @@ class Ties:
             self._latent *= factor
 
     def _group_means(self, groups: np.ndarray, values: np.ndarray) -> np.ndarray:
-        count, totals = len(self.centroids), self._sizes
+        count = len(self.centroids)
+        totals: np.ndarray = self._sizes
         if self._importance is not None:
             values, totals = values * self._importance, np.bincount(groups, self._importance, count)
         means = np.bincount(groups, values, count) / np.maximum(totals, 1)
