@@ -45,10 +45,11 @@ def test_pruning_does_about_the_same_damage(weights, where):
 
 
 @pytest.mark.parametrize("where", ["rows", "channels"])
-def test_clusters_serve_the_small_channels_too(weights, where):
+def test_clusters_serve_the_small_channels_too(weights, where, monkeypatch):
     moved, model = damage(weights, where, iobox.ClusterAfter())
-    assert moved < 0.02
     assert distinct(kernel(model, "first")) <= 20
+    monkeypatch.setattr("keras_iobox._training.gains.is_uneven", lambda weights: False)
+    assert moved < min(0.03, damage(weights, where, iobox.ClusterAfter())[0] / 2)
 
 
 @once
