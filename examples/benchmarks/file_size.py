@@ -123,7 +123,7 @@ def plot(curves, dense, path):
         ax.plot(curve["bytes"] / 1000, 100 * curve["test"], "o-", label=contender, markersize=4)
     ax.axhline(100 * dense, color="grey", linestyle=":", label="dense model")
     ax.set(xscale="log", xlabel="File size (KB)", ylabel="Test accuracy (%)")
-    ax.set_ylim(100 * dense - 3, 100 * dense + 1.5)
+    ax.set_ylim(100 * dense - 4, 100 * dense + 1)
     ax.xaxis.set_major_formatter("{x:g}")
     ax.set_xticks([2, 5, 10, 20, 50, 100])
     ax.legend(loc="upper left", fontsize="small", ncols=3)
@@ -143,7 +143,7 @@ def main():
             f"{drop} points down": {
                 who: bytes_at(c, dense - drop / 100) for who, c in curves.items()
             }
-            for drop in (0, 0.5, 1, 2)
+            for drop in (0, 0.5, 1, 1.5, 2)
         }
         print(pd.DataFrame(sizes).round().to_string(), flush=True)
         plot(curves, dense, FOLDER / f"{name}.png")

@@ -79,7 +79,7 @@ def run(load, folder):
         f"MB; cluster {seconds:.0f} s, save {saving:.1f} s, load {loading:.1f} s, exact: {exact}",
     )
     print("  256 clusters:", agreement(loaded.predict(x, verbose=0), before))
-    loaded.quantize("int8", verbose=False)
+    loaded.quantize("int8")
     print("  then int8:", agreement(loaded.predict(x, verbose=0), before), flush=True)
     if keras.backend.backend() == "tensorflow":
         print("  then exported:", agreement(exported(loaded, x, folder), before))
