@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_iobox._keras_internals import numpy_batches
+from keras_iobox._keras_internals.data import numpy_batches
 
 # A stream of unknown length may never end, so only this many samples' worth of it is read.
 _STREAM_SAMPLES = 8

@@ -15,7 +15,7 @@ from keras_iobox._graph.copying import compile_like
 from keras_iobox._graph.flops import multiplications
 from keras_iobox._graph.layers import kernels, own_weights, walk
 from keras_iobox._graph.surgery import check_built
-from keras_iobox._keras_internals import as_function
+from keras_iobox._keras_internals.layers import as_function
 
 if TYPE_CHECKING:
     import pandas as pd

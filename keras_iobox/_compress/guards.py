@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import keras
 
 from keras_iobox._compress.references import References
-from keras_iobox._keras_internals import higher_is_better
+from keras_iobox._keras_internals.callbacks import higher_is_better
 
 # By default a metric may lose this share of the model's gain over a constant prediction, an error
 # may grow by the same share, and a score from 0 to 1 may lose a point.

@@ -10,7 +10,7 @@ from keras_iobox._compress.heads import Head, label_places, output_names, recogn
 from keras_iobox._compress.rows import as_number, predict
 from keras_iobox._data import Batch, has_preprocessor, to_numpy, to_tensors
 from keras_iobox._graph.probes import gradient, inference
-from keras_iobox._keras_internals import with_mask_of
+from keras_iobox._keras_internals.layers import with_mask_of
 from keras_iobox._pruning.calibration import as_table
 
 # Steps of the search for the best constant, for an output whose kind is not known.

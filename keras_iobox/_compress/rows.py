@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_iobox._data import Batch, Replayed, concatenate, for_keras, has_preprocessor
 from keras_iobox._graph.layers import walk
-from keras_iobox._keras_internals import replaced
+from keras_iobox._keras_internals.layers import replaced
 
 
 def method(model: keras.Model, name: str) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ import keras
 from keras_iobox._arguments import check_integer
 from keras_iobox._files import h5_format, iobox_format, keras_format, storage
 from keras_iobox._graph.surgery import check_built
-from keras_iobox._keras_internals import before_each_variable
+from keras_iobox._keras_internals.saving import before_each_variable
 
 _ENCODERS = {".keras": keras_format.encode, ".iobox": iobox_format.encode}
 _READABLE = (*_ENCODERS, ".h5", ".hdf5")

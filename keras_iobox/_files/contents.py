@@ -22,7 +22,7 @@ import numpy as np
 
 from keras_iobox._files import storage
 from keras_iobox._graph.copying import loadable_configs
-from keras_iobox._keras_internals import replaced
+from keras_iobox._keras_internals.layers import replaced
 
 CONFIG, METADATA, WEIGHTS, ASSETS = "config.json", "metadata.json", "model.weights.h5", "assets"
 # Two threads that save one model must not restore each other's changes to its optimizers.

@@ -14,14 +14,9 @@ import numpy as np
 from keras_iobox._data import to_numpy
 from keras_iobox._graph.layers import own_weights, walk
 from keras_iobox._graph.probes import together
-from keras_iobox._keras_internals import (
-    compile_arguments,
-    known_copy,
-    leaf_optimizers,
-    one_copy_each,
-    remember_copy,
-    replaced,
-)
+from keras_iobox._keras_internals.layers import compile_arguments, replaced
+from keras_iobox._keras_internals.optimizers import leaf_optimizers
+from keras_iobox._keras_internals.saving import known_copy, one_copy_each, remember_copy
 
 # What Keras adds to every layer's config, whether or not the layer's constructor takes it.
 _BASE_KEYS = ("name", "trainable", "dtype")

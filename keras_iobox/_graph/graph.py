@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_iobox._keras_internals import as_function, graph_calls, graph_inputs
+from keras_iobox._keras_internals.layers import as_function, graph_calls, graph_inputs
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_iobox._data import to_numpy
-from keras_iobox._keras_internals import child_layers
+from keras_iobox._keras_internals.layers import child_layers
 
 LayerChoice: TypeAlias = (
     str | keras.Layer | Iterable[str | keras.Layer] | Callable[[keras.Layer], bool] | None

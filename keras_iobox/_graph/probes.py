@@ -13,7 +13,7 @@ import numpy as np
 from keras_iobox._data import to_numpy
 from keras_iobox._graph.graph import Graph
 from keras_iobox._graph.layers import Kernel, walk
-from keras_iobox._keras_internals import replaced
+from keras_iobox._keras_internals.layers import replaced
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from keras_iobox._graph.graph import entering
 from keras_iobox._graph.layers import walk
 from keras_iobox._graph.rules import rule_for
 from keras_iobox._graph.units import Units
-from keras_iobox._keras_internals import as_function, replaced
+from keras_iobox._keras_internals.layers import as_function, replaced
 
 # A class that overrides one of these is more than its graph.
 _METHODS = """compile compute_loss compute_metrics evaluate fit predict predict_step test_step

@@ -11,7 +11,7 @@ from keras_iobox._arguments import check_integer
 from keras_iobox._data import stream, to_numpy
 from keras_iobox._graph.graph import Entry, Graph
 from keras_iobox._graph.layers import Kernel, kernels
-from keras_iobox._keras_internals import untrack
+from keras_iobox._keras_internals.layers import untrack
 from keras_iobox._methods import box
 from keras_iobox._methods.importance import Evidence
 from keras_iobox._selection.posterior import Posterior, SwitchPoint

@@ -9,7 +9,7 @@ import numpy as np
 from keras_iobox._arguments import check_between, check_choice
 from keras_iobox._graph.layers import Kernel, LayerChoice
 from keras_iobox._graph.probes import reading_the_inputs
-from keras_iobox._keras_internals import leaf_optimizers
+from keras_iobox._keras_internals.optimizers import leaf_optimizers
 from keras_iobox._methods import box
 from keras_iobox._training.results import BoxResult, KernelBox
 from keras_iobox._training.stage import Stage

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from keras_iobox._keras_internals import has_seen_an_epoch, saves_after_batch, skip_save
+from keras_iobox._keras_internals.callbacks import has_seen_an_epoch, saves_after_batch, skip_save
 from keras_iobox._training.stores import Store
 
 Logs = dict[str, Any] | None

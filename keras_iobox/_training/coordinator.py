@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from keras_iobox._graph.layers import non_finite
-from keras_iobox._keras_internals import new_train_function, run_next_step_with
+from keras_iobox._keras_internals.fit import new_train_function, run_next_step_with
 from keras_iobox._training import journal
 from keras_iobox._training.checkpoints import Level
 from keras_iobox._training.recovery import Recovery

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_iobox._keras_internals import files
+from keras_iobox._keras_internals.saving import files
 from keras_iobox._training import results
 
 _FILE = "keras_iobox.json"

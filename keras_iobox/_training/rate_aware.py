@@ -7,7 +7,7 @@ import numpy as np
 from keras_iobox._arguments import check_between
 from keras_iobox._data import to_numpy
 from keras_iobox._graph.layers import LayerChoice, non_finite
-from keras_iobox._keras_internals import squared_gradients
+from keras_iobox._keras_internals.optimizers import squared_gradients
 from keras_iobox._methods.clustering import Ties
 from keras_iobox._methods.rate import RateControl, grid_steps, rounded
 from keras_iobox._training.results import RateResult

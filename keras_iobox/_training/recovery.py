@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from keras_iobox._data import to_numpy
-from keras_iobox._keras_internals import leaf_optimizers
+from keras_iobox._keras_internals.optimizers import leaf_optimizers
 
 # Below this share of its peak, a learning rate is as good as zero. Step decays stop above it.
 _LEAST_LEARNING_RATE = 1e-4

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from keras_iobox._keras_internals import saves_after_batch, tuner_objectives
+from keras_iobox._keras_internals.callbacks import saves_after_batch, tuner_objectives
 from keras_iobox._training.checkpoints import BestOnly, Level
 from keras_iobox._training.stores import store_of
 from keras_iobox._training.tuner import TunerCheckpoint

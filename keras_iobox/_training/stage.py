@@ -7,7 +7,7 @@ import keras
 
 from keras_iobox._arguments import check_between, check_choice, check_integer
 from keras_iobox._graph.layers import LayerChoice, as_choice, chosen, walk
-from keras_iobox._keras_internals import calling_list
+from keras_iobox._keras_internals.fit import calling_list
 from keras_iobox._training.coordinator import Coordinator
 from keras_iobox._training.results import StageResult
 from keras_iobox._training.state import FitState

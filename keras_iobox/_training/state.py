@@ -10,12 +10,9 @@ import numpy as np
 from keras_iobox._data import Batch, map_arrays, stream, to_numpy, to_tensors
 from keras_iobox._graph.layers import Kernel, LayerChoice, chosen, kernels, unsupported
 from keras_iobox._graph.probes import inference
-from keras_iobox._keras_internals import (
-    as_function,
-    moving_averages,
-    training_batch,
-    training_inputs,
-)
+from keras_iobox._keras_internals.fit import training_batch, training_inputs
+from keras_iobox._keras_internals.layers import as_function
+from keras_iobox._keras_internals.optimizers import moving_averages
 from keras_iobox._training.hold import Hold, can_be_tied
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import keras
 
-from keras_iobox._keras_internals import (
-    files,
+from keras_iobox._keras_internals.callbacks import (
     orbax_steps_rising,
-    replaced,
     save_checkpoint,
     save_orbax_step,
 )
+from keras_iobox._keras_internals.layers import replaced
+from keras_iobox._keras_internals.saving import files
 
 
 class FileStore:

@@ -6,7 +6,8 @@ from typing import Any
 
 import keras
 
-from keras_iobox._keras_internals import files, tuner_objectives
+from keras_iobox._keras_internals.callbacks import tuner_objectives
+from keras_iobox._keras_internals.saving import files
 from keras_iobox._training.checkpoints import UNCOMPRESSED, Level
 
 Logs = dict[str, Any] | None

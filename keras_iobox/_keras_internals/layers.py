@@ -1,0 +1,70 @@
+"""The inside of layers and of their graphs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+from keras.src.backend.common import masking
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Shadow an attribute for a while, unseen by Keras's attribute tracking."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+def child_layers(layer: keras.Layer) -> list[keras.Layer]:
+    if isinstance(layer, keras.Model):
+        # A Sequential also tracks the Functional that it runs on, which `layers` leaves out.
+        return layer.layers
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def as_function(layer: Any) -> keras.Function | None:
+    """The graph that `layer` runs, if it is a Sequential or Functional model."""
+    if type(layer).__call__ is not keras.Model.__call__:
+        return None
+    if isinstance(layer, keras.Sequential):
+        return layer._functional if type(layer).call is keras.Sequential.call else None
+    runs_its_graph = isinstance(layer, keras.Function) and (
+        type(layer).call.__module__ == "keras.src.models.functional"
+    )
+    return layer if runs_its_graph else None
+
+
+def graph_calls(function: keras.Function) -> Iterator[tuple[Any, tuple, dict, list]]:
+    """Each call in running order: operation, arguments, keyword arguments, flat outputs."""
+    for depth in sorted(function._nodes_by_depth, reverse=True):
+        for node in function._nodes_by_depth[depth]:
+            if not node.is_input:
+                yield node.operation, node.arguments.args, node.arguments.kwargs, node.outputs
+
+
+def graph_inputs(function: keras.Function, inputs: Any) -> list[Any]:
+    """`inputs` as the model would see them: flat, in its order, dtypes and ranks."""
+    return function._standardize_inputs(inputs)
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """What `compile` was given. The public config would need custom losses to be registered."""
+    return dict(model._compile_config.config)
+
+
+def untrack(layer: keras.Layer, variable: keras.Variable) -> None:
+    """Take a weight off a layer that is not built yet."""
+    layer._untrack_variable(variable)
+
+
+def with_mask_of(source: Any, tensor: Any) -> Any:
+    """`tensor`, carrying the mask of `source` to losses and metrics."""
+    if (mask := masking.get_keras_mask(source)) is not None:
+        masking.set_keras_mask(tensor, mask)
+    return tensor
