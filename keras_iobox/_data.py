@@ -69,9 +69,14 @@ def to_numpy(tensor: Any) -> np.ndarray:
     return array.astype(np.float32) if array.dtype.name in ("float16", "bfloat16") else array
 
 
+def is_text(array: Any) -> bool:
+    """Whether this is a NumPy array of strings, bytes or objects. A tensor never counts."""
+    return getattr(array.dtype, "kind", None) in ("O", "S", "U")
+
+
 def _text_as_tensor(array: np.ndarray) -> Any:
     """Keras takes text only as TensorFlow's tensors, on any backend."""
-    if array.dtype.kind not in "OSU":
+    if not is_text(array):
         return array
     import tensorflow as tf
 
@@ -95,6 +100,11 @@ def fixed_batch_size(model: keras.Model) -> int | None:
     """The number of rows that the model's inputs declare, as a stateful RNN's do."""
     inputs = getattr(model, "inputs", None)
     return inputs[0].shape[0] if inputs else None
+
+
+def has_call(model: keras.Model) -> bool:
+    """A model with its own `train_step` needs none."""
+    return type(model).call is not keras.Model.call
 
 
 def has_preprocessor(model: keras.Model) -> bool:

@@ -1,8 +1,9 @@
 import itertools
 
+import keras
 import numpy as np
 
-from keras_iobox._data import Batch, sample, stream
+from keras_iobox._data import Batch, is_text, sample, stream
 
 
 def test_sample_is_even_over_sorted_data_and_keeps_rows_together():
@@ -18,3 +19,9 @@ def test_an_endless_stream_of_uneven_shapes_is_cut_off():
     parts = sample(batches, False, 100, np.random.default_rng(0))
     assert sorted(part.x.shape[1] for part in parts) == [3, 4]
     assert sum(part.size for part in parts) == 100
+
+
+def test_text_is_told_from_numbers_and_from_tensors():
+    assert all(is_text(np.array(["a"], dtype)) for dtype in (str, bytes, object))
+    assert not is_text(np.ones(2))
+    assert not is_text(keras.ops.ones(2))

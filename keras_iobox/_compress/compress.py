@@ -15,6 +15,7 @@ from keras_iobox._compress.rows import Rows, reset_states
 from keras_iobox._compress.search import Search, can_shrink, sort_kernels
 from keras_iobox._compress.trials import Trials
 from keras_iobox._compress.widths import Widths
+from keras_iobox._data import has_call
 from keras_iobox._graph.equivalence import difference
 from keras_iobox._graph.layers import non_finite
 from keras_iobox._graph.surgery import check_built, narrow_copy
@@ -114,7 +115,7 @@ def _search(
 
 
 def _check_model(model: keras.Model) -> None:
-    if isinstance(model, keras.Model) and type(model).call is keras.Model.call:
+    if isinstance(model, keras.Model) and not has_call(model):
         raise ValueError(
             f"The model {model.name!r} has no `call`, so it makes no predictions to keep. Give it "
             "one, or compress the part that you will ship, such as its encoder."

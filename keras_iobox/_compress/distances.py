@@ -8,7 +8,7 @@ import numpy as np
 from keras_iobox._compress.data import Data
 from keras_iobox._compress.heads import output_names
 from keras_iobox._compress.rows import predict
-from keras_iobox._data import to_numpy
+from keras_iobox._data import is_text, to_numpy
 from keras_iobox._methods.estimation import Estimate
 from keras_iobox._pruning.calibration import as_table, blaming, spread
 
@@ -37,7 +37,7 @@ class Distances:
         """For each output, its predictions for each part. Text counts as a number of its own."""
 
         def as_floats(output: np.ndarray) -> np.ndarray:
-            if output.dtype.kind in "OSU":
+            if is_text(output):
                 return np.vectorize(lambda text: hash(text) % 1024)(output).astype(np.float32)
             return to_numpy(output).astype(np.float32, copy=False)
 
