@@ -1,11 +1,14 @@
 """The In-and-Out Weight Box: a gap between the weights that matter and those that do not."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+# The mixture is fitted to this many quantiles, which bounds its time.
 _MIXTURE_POINTS = 20_000
+# In units of the mean square. Without it, a component collapses onto the weights nearest zero.
+_VARIANCE_FLOOR = 4e-4
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Mixture:
         return outer - inner
 
 
-def fit_mixture(weights: np.ndarray, variance_floor: float = 4e-4) -> Mixture:
+def fit_mixture(weights: np.ndarray, variance_floor: float = _VARIANCE_FLOOR) -> Mixture:
     """Fit the mixture to |weights| / rms, so that the result scales with the weights."""
     from sklearn.mixture import GaussianMixture
 
@@ -82,6 +85,26 @@ def bound(mixture: Mixture, outer_probability: float, largest: float) -> tuple[f
     if mixture.log_odds(high) < target:
         return high, False
     return brentq(lambda x: mixture.log_odds(x) - target, low, high, xtol=1e-12 * largest), True
+
+
+class Bounds(NamedTuple):
+    """The box's edges, the mixture behind them, and the names of those that are no exact root."""
+
+    p1: float
+    p2: float
+    mixture: Mixture
+    inexact: list[str]
+
+
+def fit_bounds(
+    sizes: np.ndarray, alpha: float, beta: float, variance_floor: float = _VARIANCE_FLOOR
+) -> Bounds:
+    """p1 and p2 with P(outer | p1) = `beta` and P(inner | p2) = `alpha`, for the magnitudes."""
+    mixture, largest = fit_mixture(sizes, variance_floor), float(np.abs(sizes).max())
+    p1, p1_exact = bound(mixture, beta, largest)
+    p2, p2_exact = bound(mixture, 1 - alpha, largest)
+    inexact = [name for name, exact in (("p1", p1_exact), ("p2", p2_exact)) if not exact]
+    return Bounds(p1, p2, mixture, inexact)
 
 
 def project(weights: Any, p1: float, p2: float, xp: Any = np) -> Any:

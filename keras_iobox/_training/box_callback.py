@@ -96,9 +96,7 @@ class InOutBoxCallback(Stage[BoxResult]):
         sizes = np.abs(values if hold.zeros is None else values[~hold.zeros])
         if sizes.min() == sizes.max():
             return None
-        mixture = box.fit_mixture(sizes)
-        p1, p1_exact = box.bound(mixture, self.beta, float(sizes.max()))
-        p2, p2_exact = box.bound(mixture, 1 - self.alpha, float(sizes.max()))
+        p1, p2, mixture, inexact = box.fit_bounds(sizes, self.alpha, self.beta)
         # In the kernel's own precision, so that comparing its weights with them is exact.
         p1, p2 = np.array([p1, p2]).astype(kernel.variable.dtype).astype(float).tolist()
         hold.box = p1, p2
@@ -106,7 +104,6 @@ class InOutBoxCallback(Stage[BoxResult]):
         if self.zero_inner:
             hold.prune(~outer)
         hold.write(values)
-        inexact = [name for name, exact in (("p1", p1_exact), ("p2", p2_exact)) if not exact]
         return KernelBox(
             mixture=mixture,
             p1=p1,
