@@ -28,6 +28,13 @@ def child_layers(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers(include_self=False, recursive=False)
 
 
+def attention_projections(layer: keras.Layer) -> dict[str, keras.layers.EinsumDense]:
+    """The sublayers of a built attention layer: query, key, value, output, and maybe gate."""
+    roles = ("query", "key", "value", "output", "gate")
+    found = {role: getattr(layer, f"_{role}_dense", None) for role in roles}
+    return {role: dense for role, dense in found.items() if hasattr(dense, "equation")}
+
+
 def as_function(layer: Any) -> keras.Function | None:
     """The graph that `layer` runs, if it is a Sequential or Functional model."""
     if type(layer).__call__ is not keras.Model.__call__:
