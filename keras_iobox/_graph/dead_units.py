@@ -3,10 +3,12 @@
 import functools
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_iobox._data import to_numpy, to_tensors
 from keras_iobox._graph.equivalence import probe_inputs, without_noise
+from keras_iobox._graph.graph import is_plain_graph
 from keras_iobox._graph.probes import inference, record
 from keras_iobox._graph.readers import Reader
 from keras_iobox._graph.units import Units
@@ -29,6 +31,22 @@ def find_dead(units: Units) -> tuple[np.ndarray, dict[int, np.ndarray]]:
             shift = lost @ reader.matrix(to_numpy(reader.kernel)).sum(axis=0)
             shifts[id(reader.offset)] = reader.offset_sign * shift.reshape(reader.offset.shape)
     return alive, shifts
+
+
+def live_inputs(model: keras.Model) -> dict[int, np.ndarray]:
+    """By a kernel's id, whether each row along axis -2 is alive, going by the weights alone.
+
+    There is no entry for a kernel, or a model, that no rule describes.
+    """
+    if not is_plain_graph(model):
+        return {}
+    units = Units(model)
+    alive, _ = find_dead(units)
+    return {
+        id(variable): alive[units.of[slots]]
+        for variable, axis, slots in units.ledger.carried.values()
+        if axis == variable.ndim - 2
+    }
 
 
 def _absorbable_constants(units: Units) -> dict[Reader, np.ndarray]:

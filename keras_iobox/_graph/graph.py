@@ -8,6 +8,16 @@ import keras
 
 from keras_iobox._keras_internals.layers import as_function, graph_calls, graph_inputs
 
+# A class that overrides one of these is more than its graph.
+_METHODS = """compile compute_loss compute_metrics evaluate fit predict predict_step test_step
+    train_step""".split()  # noqa: SIM905
+
+
+def is_plain_graph(model: keras.Model) -> bool:
+    """Whether a model rebuilt from the graph alone would train and predict alike."""
+    stock = (getattr(type(model), name) is getattr(keras.Model, name) for name in _METHODS)
+    return as_function(model) is not None and all(stock)
+
 
 @dataclass(frozen=True, eq=False)
 class Value:

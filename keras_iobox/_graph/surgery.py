@@ -18,15 +18,12 @@ from keras_iobox._graph.copying import (
 )
 from keras_iobox._graph.dead_units import find_dead
 from keras_iobox._graph.equivalence import difference, probe_inputs
-from keras_iobox._graph.graph import entering
+from keras_iobox._graph.graph import entering, is_plain_graph
 from keras_iobox._graph.layers import walk
 from keras_iobox._graph.rules import rule_for
 from keras_iobox._graph.units import Units
 from keras_iobox._keras_internals.layers import as_function, replaced
 
-# A class that overrides one of these is more than its graph.
-_METHODS = """compile compute_loss compute_metrics evaluate fit predict predict_step test_step
-    train_step""".split()  # noqa: SIM905
 _ONE_KERNEL = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
 
 
@@ -69,25 +66,34 @@ def remove_dead_units(model: keras.Model) -> keras.Model:
     return small
 
 
-def is_plain_graph(model: keras.Model) -> bool:
-    """Whether a model rebuilt from the graph alone would train and predict alike."""
-    stock = (getattr(type(model), name) is getattr(keras.Model, name) for name in _METHODS)
-    return as_function(model) is not None and all(stock)
-
-
 def narrow_copy(model: keras.Model) -> keras.Model:
     """A copy that is compiled alike, and has no dead units if the model is a plain graph."""
-    if is_plain_graph(model):
-        units = Units(model)
-        small = _Surgeon(units, *find_dead(units)).copy(model)
-    else:
+    if not is_plain_graph(model):
+        return whole_copy(model)
+    units = Units(model)
+    return _finished(model, _Surgeon(units, *find_dead(units)).copy(model))
+
+
+def whole_copy(model: keras.Model) -> keras.Model:
+    """An independent copy that keeps every unit, and is compiled alike."""
+    if not is_plain_graph(model):
         with copying(model):
-            small = built_layer(model)
-        copy_state(model, small)
-    check_independent(model, small)
+            twin = built_layer(model)
+        copy_state(model, twin)
+        return _finished(model, twin)
+    units = Units(model)
+    alive = np.ones(units.count, bool)
+    try:
+        return _finished(model, _Surgeon(units, alive, {}).copy(model))
+    except ValueError:  # A subclass that its config cannot make again still has its graph.
+        return _finished(model, _Surgeon(units, alive, {}, keep_classes=False).copy(model))
+
+
+def _finished(model: keras.Model, twin: keras.Model) -> keras.Model:
+    check_independent(model, twin)
     if model.compiled:
-        compile_like(small, model)
-    return small
+        compile_like(twin, model)
+    return twin
 
 
 def check_built(model: Any, argument: str = "model") -> None:
@@ -101,7 +107,14 @@ def check_built(model: Any, argument: str = "model") -> None:
 
 
 class _Surgeon:
-    def __init__(self, units: Units, alive: np.ndarray, shifts: dict[int, np.ndarray]) -> None:
+    def __init__(
+        self,
+        units: Units,
+        alive: np.ndarray,
+        shifts: dict[int, np.ndarray],
+        keep_classes: bool = True,
+    ) -> None:
+        self._keep_classes = keep_classes
         self._units, self._alive, self._shifts = units, alive, shifts
         self._twins: dict[int, tuple[Any, Any]] = {}
 
@@ -117,7 +130,7 @@ class _Surgeon:
 
     def _stays_whole(self, model: keras.Model) -> bool:
         """A subclass with nothing to lose keeps its class, as a KerasHub backbone must."""
-        if type(model).__module__.startswith("keras."):
+        if not self._keep_classes or type(model).__module__.startswith("keras."):
             return False
         ledger, inside = self._units.ledger, {id(place.layer) for place in walk(model)}
         steps = [step for step in self._units.graph.steps if id(step.operation) in inside]
