@@ -10,11 +10,10 @@ import numpy as np
 from keras import layers
 
 from keras_iobox._data import Batch, to_numpy, to_tensors
+from keras_iobox._graph.geometry import Geometry, describe, is_stock
 from keras_iobox._graph.layers import Kernel, own_weights, walk
 from keras_iobox._graph.layers import kernels as all_kernels
-from keras_iobox._graph.plain_rules import channel_axis
-from keras_iobox._graph.probes import inference, record, weight_gradients
-from keras_iobox._graph.readers import ConvolutionReader, Reader
+from keras_iobox._graph.probes import inference, on_input, record, weight_gradients
 from keras_iobox._methods import rounding
 from keras_iobox._methods.clustering import Ties
 from keras_iobox._pruning.calibration import Calibration, random_projection
@@ -98,35 +97,26 @@ def _grams(
     model: keras.Model, kernels: Sequence[Kernel], batches: list[Batch]
 ) -> dict[int, np.ndarray]:
     """The Gram matrix of what each kernel multiplies, with a mean diagonal of one, by its id."""
-    readers = [reader for kernel in kernels if (reader := _reader(kernel))]
-    grams: dict[int, Any] = {id(reader.kernel): 0 for reader in readers}
-    for seed, batch in enumerate(batches if readers else ()):
+    matrices = [geometry for kernel in kernels if (geometry := _as_matrix(kernel))]
+    taps = [functools.partial(on_input, geometry.layer) for geometry in matrices]
+    grams: dict[int, Any] = {id(geometry.kernel): 0 for geometry in matrices}
+    for seed, batch in enumerate(batches if matrices else ()):
         with inference():
-            seen = record([r.tap for r in readers], functools.partial(model, to_tensors(batch.x)))
-        for reader, calls in zip(readers, seen, strict=True):
+            seen = record(taps, functools.partial(model, to_tensors(batch.x)))
+        for geometry, calls in zip(matrices, seen, strict=True):
             for inputs in calls:
-                rows = reader.patches(inputs, 2**14 // len(batches) + 1, seed)
+                rows = geometry.patches(inputs, 2**14 // len(batches) + 1, seed)
                 rows = rows.reshape(len(rows), -1)
-                grams[id(reader.kernel)] += rows.T @ rows
+                grams[id(geometry.kernel)] += rows.T @ rows
     return {key: gram / np.diagonal(gram).mean() for key, gram in grams.items() if np.any(gram)}
 
 
-def _reader(kernel: Kernel) -> Reader | None:
-    """The layer as a product with its kernel, if that is a matrix once its axes are merged."""
-    layer, variable = kernel.place.layer, kernel.variable
-    looped = (layers.RNN, layers.TimeDistributed)
-    if variable.constraint or any(isinstance(p.layer, looped) for p in kernel.place.parents):
+def _as_matrix(kernel: Kernel) -> Geometry | None:
+    """The kernel's geometry, if its rows can make up for each other's rounding errors."""
+    place, variable = kernel.place, kernel.variable
+    in_a_traced_loop = place.inside(layers.RNN, layers.TimeDistributed)
+    if variable.constraint or in_a_traced_loop or not is_stock(place.layer):
         return None
-    if type(layer) in (layers.Conv1D, layers.Conv2D, layers.Conv3D) and layer.groups == 1:
-        slots, axis = np.arange(variable.shape[-2]), channel_axis(layer)
-        narrow = math.prod(variable.shape[:-1]) <= _WIDEST_GRAM
-        return ConvolutionReader(layer, variable, slots, axis=axis) if narrow else None
-    if type(layer) is layers.EinsumDense:
-        inputs, own, outputs = layer.equation.replace("->", ",").split(",")
-        summed = "".join(letter for letter in own if letter in inputs)
-        if not (inputs.endswith(summed) and own.startswith(summed)) or set(summed) & set(outputs):
-            return None
-        width = math.prod(variable.shape[: len(summed)])
-    else:
-        width = variable.shape[0] if type(layer) is layers.Dense else 0
-    return Reader(layer, variable, np.arange(width)) if 1 < width <= _WIDEST_GRAM else None
+    geometry = describe(place.layer, variable)
+    rows = math.prod(variable.shape) // geometry.output_channels().size
+    return geometry if geometry.is_matrix and 1 < rows <= _WIDEST_GRAM else None

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from keras_iobox._data import to_numpy
-from keras_iobox._graph.layers import own_weights, walk
+from keras_iobox._graph.layers import own_weights, parts
 from keras_iobox._graph.probes import together
 from keras_iobox._keras_internals.layers import compile_arguments, replaced
 from keras_iobox._keras_internals.optimizers import leaf_optimizers
@@ -20,10 +20,6 @@ from keras_iobox._keras_internals.saving import known_copy, one_copy_each, remem
 
 # What Keras adds to every layer's config, whether or not the layer's constructor takes it.
 _BASE_KEYS = ("name", "trainable", "dtype")
-
-
-def parts(layer: keras.Layer) -> list[keras.Layer]:
-    return [layer, *(place.layer for place in walk(layer))]
 
 
 def _named(owners: Iterable[Any]) -> dict[str, Any]:

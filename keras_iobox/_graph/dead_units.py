@@ -28,7 +28,7 @@ def find_dead(units: Units) -> tuple[np.ndarray, dict[int, np.ndarray]]:
     for reader, values in constants.items():
         lost = np.where(alive[units.of[reader.slots]], 0, np.nan_to_num(values))
         if lost.any() and reader.offset is not None:
-            shift = lost @ reader.matrix(to_numpy(reader.kernel)).sum(axis=0)
+            shift = lost @ reader.matrix().sum(axis=0)
             shifts[id(reader.offset)] = reader.offset_sign * shift.reshape(reader.offset.shape)
     return alive, shifts
 
@@ -70,7 +70,7 @@ def _absorbable_constants(units: Units) -> dict[Reader, np.ndarray]:
     fixed_size = all(None not in value.shape[1:] for value in units.graph.inputs)
     constants = {}
     for reader, *calls in zip(readers, *runs, strict=True):
-        usual, training, dropped = (reader.rows(to_numpy(tensor)) for (tensor,) in calls)
+        usual, training, dropped = (reader.geometry.rows(to_numpy(tensor)) for (tensor,) in calls)
         value = usual[0]
         uniform = np.isclose([usual, dropped], value, rtol=1e-6, atol=0).all(axis=(0, 1))
         uniform &= np.isclose(training, value, rtol=_TRAINING_ERROR, atol=_TRAINING_ERROR).all(

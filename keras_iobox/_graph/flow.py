@@ -5,7 +5,6 @@ together those that can only be removed together. A set of tied slots is one *un
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,8 +12,7 @@ import keras
 import numpy as np
 
 from keras_iobox._graph.graph import Step, Value
-from keras_iobox._graph.probes import on_preactivation
-from keras_iobox._graph.readers import Reader
+from keras_iobox._graph.readers import Producer, Reader
 
 
 class Channels(NamedTuple):
@@ -22,20 +20,6 @@ class Channels(NamedTuple):
 
     slots: np.ndarray
     axis: int
-
-
-@dataclass(frozen=True, eq=False)
-class Producer:
-    """A layer that makes units. Each fills `span` channels of `inner`'s pre-activations."""
-
-    layer: keras.Layer
-    slots: np.ndarray
-    inner: keras.Layer
-    axis: int = -1
-    span: int = 1
-
-    def tap(self, change: Callable[[Any], Any]) -> AbstractContextManager:
-        return on_preactivation(self.inner, change)
 
 
 class Carried(NamedTuple):
@@ -63,7 +47,7 @@ class Ledger:
     pins: list[tuple[np.ndarray, str]] = field(default_factory=list)
     carried: dict[tuple[int, int], Carried] = field(default_factory=dict)
     resized: dict[int, Resized] = field(default_factory=dict)
-    readers: dict[int, Reader] = field(default_factory=dict)
+    readers: dict[tuple[int, int], Reader] = field(default_factory=dict)
     producers: dict[int, Producer] = field(default_factory=dict)
 
 
@@ -157,10 +141,11 @@ class Flow:
         """Declare that `slots` must stay."""
         self._ledger.pins.append((slots, reason))
 
-    def read(self, reader: Reader) -> None:
-        self._ledger.readers.setdefault(id(reader.layer), reader).steps.append(self.step)
+    def add_reader(self, reader: Reader) -> None:
+        key = id(reader.layer), id(reader.kernel)
+        self._ledger.readers.setdefault(key, reader).steps.append(self.step)
 
-    def produce(self, producer: Producer) -> None:
+    def add_producer(self, producer: Producer) -> None:
         self._ledger.producers.setdefault(id(producer.layer), producer)
 
 

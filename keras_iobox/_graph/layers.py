@@ -16,7 +16,7 @@ LayerChoice: TypeAlias = (
 )
 
 # Users think of these as one layer, though their weights live in sublayers.
-COMPOUND = (
+_COMPOUND = (
     keras.layers.RNN,
     keras.layers.MultiHeadAttention,
     keras.layers.GroupQueryAttention,
@@ -36,8 +36,11 @@ class Place:
     @property
     def owner(self) -> keras.Layer:
         """The layer that a user would name for this one's weights."""
-        around = (place.layer for place in self.parents)
-        return next((layer for layer in around if isinstance(layer, COMPOUND)), self.layer)
+        return next(iter(self.inside(*_COMPOUND)), self.layer)
+
+    def inside(self, *classes: type) -> list[keras.Layer]:
+        """The layers around this one that are of these classes."""
+        return [parent.layer for parent in self.parents if isinstance(parent.layer, classes)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +66,11 @@ def walk(model: keras.Layer) -> list[Place]:
                 yield from visit(layer, (*parents, place))
 
     return list(visit(model, ()))
+
+
+def parts(layer: keras.Layer) -> list[keras.Layer]:
+    """`layer`, and every layer inside it."""
+    return [layer, *(place.layer for place in walk(layer))]
 
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:

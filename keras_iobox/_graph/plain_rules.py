@@ -8,6 +8,7 @@ import numpy as np
 from keras import layers
 
 from keras_iobox._graph.flow import Flow, from_end
+from keras_iobox._graph.geometry import channel_axis
 from keras_iobox._graph.graph import Entry, Value
 from keras_iobox._graph.rules import rule
 
@@ -27,10 +28,6 @@ def _of_each_rank(*names: str) -> list[type]:
     """Those that this version of Keras has."""
     classes = (f"{name}{rank}D" for name in names for rank in (1, 2, 3))
     return [getattr(layers, name) for name in classes if hasattr(layers, name)]
-
-
-def channel_axis(layer: Any) -> int:
-    return 1 if getattr(layer, "data_format", None) == "channels_first" else -1
 
 
 def check_activation(layer: Any, flow: Flow, slots: np.ndarray) -> None:

@@ -7,7 +7,7 @@ import keras
 
 from keras_iobox._graph.flow import Flow, Ledger
 from keras_iobox._graph.graph import Graph
-from keras_iobox._graph.layers import unsupported, walk
+from keras_iobox._graph.layers import parts, unsupported
 
 Rule: TypeAlias = Callable[[Any, Flow], None]
 
@@ -68,13 +68,12 @@ def follow(graph: Graph) -> Ledger:
     opaque_weights = {}
     for step in graph.steps:
         flow, operation = Flow(ledger, step), step.operation
-        function, problem = rule_for(operation), _unsupported_part(operation)
-        if function is not None and problem is None:
-            function(operation, flow)
-            reason = f"{flow.label} needs its full width"
-        else:
-            reason = f"{flow.label} needs its full width: {problem or _no_rule(operation)}"
+        reason = f"{flow.label} needs its full width"
+        if problem := why_opaque(operation):
+            reason += f": {problem}"
             opaque_weights.update(dict.fromkeys(map(id, getattr(operation, "weights", [])), reason))
+        elif function := rule_for(operation):
+            function(operation, flow)
         ledger.pins += [
             (ledger.channels[value].slots, reason)
             for value in step.inputs
@@ -93,12 +92,14 @@ def follow(graph: Graph) -> Ledger:
     return ledger
 
 
-def _unsupported_part(operation: Any) -> str | None:
-    inner = [place.layer for place in walk(operation)] if isinstance(operation, keras.Layer) else []
-    return next(filter(None, map(unsupported, [operation, *inner])), None)
-
-
-def _no_rule(operation: Any) -> str:
+def why_opaque(operation: Any) -> str | None:
+    """Why no rule can say where the channels of a layer or operation go, if none can."""
+    if isinstance(operation, keras.Layer):
+        for part in parts(operation):
+            if problem := unsupported(part):
+                return problem
+    if rule_for(operation) is not None:
+        return None
     if isinstance(operation, keras.Model):
         return "the inside of a subclassed model cannot be followed"
     if type(operation).__name__.endswith("Normalization"):

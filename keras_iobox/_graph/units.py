@@ -6,12 +6,10 @@ from dataclasses import dataclass
 import keras
 import numpy as np
 
-from keras_iobox._data import to_numpy
 from keras_iobox._graph import weighted_rules  # noqa: F401  (fills the table of rules)
-from keras_iobox._graph.flow import Producer
 from keras_iobox._graph.graph import Graph
 from keras_iobox._graph.layers import walk
-from keras_iobox._graph.readers import Reader
+from keras_iobox._graph.readers import Producer, Reader
 from keras_iobox._graph.rules import follow
 
 
@@ -76,10 +74,7 @@ class Units:
         `absorbed` marks input channels that a reader can do without, whatever its weights.
         """
         alive = np.ones(self.count, bool)
-        links = {
-            reader: np.any(reader.matrix(to_numpy(reader.kernel)), axis=0)
-            for reader in self.readers
-        }
+        links = {reader: np.any(reader.matrix(), axis=0) for reader in self.readers}
         # A unit that only dead units read is dead too.
         while True:
             read = np.ones(self.count, bool)
@@ -131,7 +126,7 @@ class Units:
             and reader.outputs is not None
             and reader.layer.activation is keras.activations.linear
             and value not in self.graph.outputs
-            and (norm.axis - reader.axis) % len(value.shape) == 0
+            and (norm.axis - reader.geometry.channel_axis) % len(value.shape) == 0
             and sum(step.operation is norm for step in self.graph.steps) == 1
             and norm.trainable == reader.layer.trainable
         ):

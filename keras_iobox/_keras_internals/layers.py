@@ -35,6 +35,11 @@ def attention_projections(layer: keras.Layer) -> dict[str, keras.layers.EinsumDe
     return {role: dense for role, dense in found.items() if hasattr(dense, "equation")}
 
 
+def cell_input_kernel(layer: keras.layers.RNN) -> keras.Variable:
+    """The (inputs, gates * units) kernel of a SimpleRNN, GRU or LSTM."""
+    return layer.cell.kernel
+
+
 def as_function(layer: Any) -> keras.Function | None:
     """The graph that `layer` runs, if it is a Sequential or Functional model."""
     if type(layer).__call__ is not keras.Model.__call__:

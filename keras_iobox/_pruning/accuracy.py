@@ -65,7 +65,7 @@ class MaskedAccuracy:
     def _outputs(self, mask: np.ndarray) -> np.ndarray:
         def masked(reader: Reader, tensor: Any) -> Any:
             on = self._channels(reader, mask)
-            if reader.axis == 1:
+            if reader.geometry.channel_axis == 1:
                 on = on.reshape(-1, *[1] * (len(tensor.shape) - 2))
             else:  # Attention heads span the last two axes.
                 on = on.reshape(-1, tensor.shape[-1]) if len(on) > tensor.shape[-1] else on

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 
 from keras_iobox._data import Batch, to_tensors
+from keras_iobox._graph.geometry import as_rows
 from keras_iobox._graph.probes import gradients, inference, on_preactivation, record
-from keras_iobox._graph.readers import as_rows
 from keras_iobox._graph.units import Group, Units
 from keras_iobox._methods.badness import badness, paper_output_error
 

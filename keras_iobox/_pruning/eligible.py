@@ -1,9 +1,10 @@
 """Which groups of units a job may prune."""
 
-import keras
-
-from keras_iobox._graph.layers import LayerChoice, chosen, walk
+from keras_iobox._graph.geometry import geometry_of
+from keras_iobox._graph.layers import LayerChoice, Place, chosen, kernels, walk
+from keras_iobox._graph.rules import why_opaque
 from keras_iobox._graph.units import Group, Units
+from keras_iobox._keras_internals.layers import as_function
 
 
 class NothingToPrune(ValueError):
@@ -18,7 +19,7 @@ def eligible_groups(units: Units, layers: LayerChoice) -> tuple[list[Group], dic
         left_out = [units.path(p) for p in group.producers if id(p.layer) not in wanted]
         frozen = [units.path(r) for r in group.readers if not r.kernel.trainable]
         if left_out:
-            reason = f"its units are tied to those of {left_out[0]!r}, which is not in `layers`"
+            reason = f"its units go only with those of {left_out[0]!r}, which is not in `layers`"
         elif frozen and layers is None:
             reason = (
                 f"the frozen layer {frozen[0]!r} reads it; unfreeze that one, or name this one in "
@@ -28,23 +29,18 @@ def eligible_groups(units: Units, layers: LayerChoice) -> tuple[list[Group], dic
             groups.append(group)
             continue
         reasons.update(dict.fromkeys(map(units.path, group.producers), reason))
+
     pruned = {units.path(producer) for group in groups for producer in group.producers}
-    followed = {id(producer.layer) for producer in units.producers}
+    with_units = {id(k.place.owner) for k in kernels(units.model) if geometry_of(k).has_units}
+    out_of_reach = with_units - {id(producer.layer) for producer in units.producers}
     skipped = {}
     for place in walk(units.model):
         if id(place.layer) not in wanted or place.path in pruned:
             continue
         if place.path in reasons:
             skipped[place.path] = reasons[place.path]
-        elif (
-            id(place.owner) not in followed
-            and _has_units(place.layer)
-            and place.layer is place.owner
-        ):
-            skipped[place.path] = (
-                "its units cannot be followed: it is recurrent, quantized, has LoRA or a class of "
-                "its own, or lies inside a custom layer or a subclassed model"
-            )
+        elif id(place.layer) in out_of_reach:
+            skipped[place.path] = f"its units cannot be followed: {_obstacle(units, place)}"
     if not groups:
         details = "".join(f"\n  {name}: {reason}" for name, reason in skipped.items())
         raise NothingToPrune(
@@ -54,5 +50,9 @@ def eligible_groups(units: Units, layers: LayerChoice) -> tuple[list[Group], dic
     return groups, skipped
 
 
-def _has_units(layer: keras.Layer) -> bool:
-    return any(hasattr(layer, name) for name in ("units", "filters", "num_heads"))
+def _obstacle(units: Units, place: Place) -> str:
+    """Why no rule made units of this layer's outputs."""
+    for outer in (units.model, *(parent.layer for parent in place.parents)):
+        if as_function(outer) is None:
+            return f"it lies inside {type(outer).__name__} {outer.name!r}, which has no graph"
+    return why_opaque(place.layer) or "its rule keeps the number of its outputs"

@@ -26,8 +26,8 @@ def masks(units: Units, removed: np.ndarray) -> dict[Reader, np.ndarray]:
     found = {}
     for reader in units.readers:
         if (rows := removed[units.of[reader.slots]]).any():
-            shape = reader.matrix(np.empty(reader.kernel.shape, bool)).shape
-            found[reader] = reader.kernel_from(np.broadcast_to(rows[:, None], shape))
+            shape = reader.geometry.matrix(np.empty(reader.kernel.shape, bool)).shape
+            found[reader] = reader.geometry.kernel_from(np.broadcast_to(rows[:, None], shape))
     return found
 
 
@@ -68,13 +68,15 @@ def refitted(units: Units, removed: np.ndarray, batches: list[Batch]) -> Changes
         if not waiting:
             break
         for reader in waiting.pop(step, []):
-            kernel = reader.matrix(to_numpy(reader.kernel))
+            kernel = reader.matrix()
             kept = ~removed[units.of[reader.slots]]
             width = kernel.shape[0] * kernel.shape[1]
             most = min(max(16 * width, 2**15), _DESIGN_NUMBERS // width) // len(batches) + 1
             for seed, (old, new) in enumerate(zip(originals, pruned, strict=True)):
-                target = reader.patches(received(reader, step, old, []), most, seed)
-                inputs = reader.patches(received(reader, step, new, changed(step)), most, seed)
+                target = reader.geometry.patches(received(reader, step, old, []), most, seed)
+                inputs = reader.geometry.patches(
+                    received(reader, step, new, changed(step)), most, seed
+                )
                 samples[reader].append(
                     (
                         inputs.compress(kept, axis=2).reshape(len(inputs), -1),
@@ -100,7 +102,7 @@ def _solve(
     )
     matrix = np.zeros_like(kernel)
     matrix[:, kept] = (start + change).reshape(len(kernel), -1, kernel.shape[2])
-    changes = {id(reader.kernel): (reader.kernel, reader.kernel_from(matrix))}
+    changes = {id(reader.kernel): (reader.kernel, reader.geometry.kernel_from(matrix))}
     if (offset := reader.offset) is not None:
         shift = reader.offset_sign * shift.reshape(offset.shape).astype(kernel.dtype)
         changes[id(offset)] = (offset, to_numpy(offset) + shift)

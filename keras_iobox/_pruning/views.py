@@ -61,7 +61,7 @@ def measure_views(
     def add(moments: dict[Any, _Moments], tensors: list[list[Any]]) -> None:
         for (reader, read), calls in zip(by_reader.items(), tensors, strict=True):
             for tensor in calls:
-                rows = reader.rows(to_numpy(tensor))
+                rows = reader.geometry.rows(to_numpy(tensor))
                 for group in read:
                     moments[group, reader].add(rows, rng)
 

@@ -1,9 +1,13 @@
 import architectures as zoo
+import keras
 import numpy as np
 import pytest
 from helpers import predict
+from keras import layers
 
 import keras_iobox as iobox
+from keras_iobox._graph.units import Units
+from keras_iobox._pruning.eligible import eligible_groups
 
 BUILDERS = {
     "residual": lambda: zoo.image_model(["norm", "residual", "squeeze excite", "shared"], True),
@@ -34,3 +38,22 @@ def test_pruning_narrows_the_model_and_the_refit_brings_it_closer(name):
     if name == "transformer":
         assert (small.get_layer("heads").num_heads, small.get_layer("expand").units) == (3, 24)
         assert "contract" in stage.result.skipped
+
+
+def test_a_layer_whose_units_are_out_of_reach_says_what_is_in_the_way():
+    class OwnDense(layers.Dense):
+        pass
+
+    stack = [
+        layers.TimeDistributed(layers.Dense(4, name="inner"), name="each"),
+        layers.GRU(4, name="gru"),
+        OwnDense(4, name="own"),
+        layers.Dense(4, lora_rank=2, name="lora"),
+    ]
+    model = keras.Sequential([keras.Input((5, 3)), *stack, layers.Dense(4), layers.Dense(2)])
+    _, skipped = eligible_groups(Units(model), None)
+    assert "inside TimeDistributed 'each'" in skipped["each/inner"]
+    assert "keeps the number of its outputs" in skipped["gru"]
+    assert "register_rule" in skipped["own"]
+    assert "LoRA" in skipped["lora"]
+    assert len(skipped) == 5
