@@ -17,6 +17,8 @@ from keras_iobox._graph.probes import together
 from keras_iobox._keras_internals.layers import compile_arguments, replaced
 from keras_iobox._keras_internals.optimizers import leaf_optimizers
 from keras_iobox._keras_internals.saving import known_copy, one_copy_each, remember_copy
+from keras_iobox._projections import plan
+from keras_iobox._projections.projection import Narrow
 
 # What Keras adds to every layer's config, whether or not the layer's constructor takes it.
 _BASE_KEYS = ("name", "trainable", "dtype")
@@ -131,9 +133,15 @@ def built_layer(layer: keras.Layer) -> keras.Layer:
 
 
 def copy_state(
-    layer: keras.Layer, twin: keras.Layer, read: Callable[[keras.Variable], np.ndarray] = to_numpy
+    layer: keras.Layer,
+    twin: keras.Layer,
+    read: Callable[[keras.Variable], np.ndarray] = to_numpy,
+    narrow: Callable[[keras.Variable, np.ndarray], np.ndarray] = lambda variable, values: values,
 ) -> None:
-    """Give `twin` what a config does not hold: weights, flags, adapters, seeds and vocabularies."""
+    """Give `twin` what a config does not hold: weights, plan, flags, adapters, seeds and assets.
+
+    `narrow` takes the removed units out of an array that has the shape of a variable of `layer`.
+    """
     for old, new in _pairs(parts(layer), parts(twin), layer):
         if old is new:
             continue
@@ -150,10 +158,25 @@ def copy_state(
             sources, targets = (sorted(own, key=lambda w: w.name) for own in (sources, targets))
         for source, target in _pairs(sources, targets, old):
             if target is not source:
-                target.assign(read(source))
-                target.trainable = source.trainable
-                target.constraint, target.regularizer = source.constraint, source.regularizer
+                _copy_variable(source, target, read(source), functools.partial(narrow, source))
         _copy_other_state(old, new)
+
+
+def _copy_variable(
+    source: keras.Variable, target: keras.Variable, values: np.ndarray, narrow: Narrow
+) -> None:
+    values = narrow(values)
+    if values.shape != tuple(target.shape):
+        raise ValueError(
+            f"The weight {source.path} cannot be copied: its values have the shape {values.shape}, "
+            f"and the layer made again from its config needs {tuple(target.shape)}. Have "
+            "`get_config` return every setting. If the layer has a rule, it must `carry` each "
+            "weight that shrinks, and `resize` a config that holds the width."
+        )
+    target.assign(values)
+    target.trainable = source.trainable
+    target.constraint, target.regularizer = source.constraint, source.regularizer
+    plan.copy(source, target, narrow)
 
 
 def _pairs(old: list[Any], new: list[Any], layer: keras.Layer) -> Iterator[tuple[Any, Any]]:

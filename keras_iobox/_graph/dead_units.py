@@ -9,21 +9,27 @@ import numpy as np
 from keras_iobox._data import to_numpy, to_tensors
 from keras_iobox._graph.equivalence import probe_inputs, without_noise
 from keras_iobox._graph.graph import is_plain_graph
+from keras_iobox._graph.patterns import rows_to_keep
 from keras_iobox._graph.probes import inference, record
 from keras_iobox._graph.readers import Reader
 from keras_iobox._graph.units import Units
+from keras_iobox._projections import plan
+from keras_iobox._projections.mask import Mask
 
 # BatchNormalization's moving statistics only approach a constant channel's own.
 _TRAINING_ERROR = 1e-3
+_ROUNDING_ERROR = 1e-6  # A few steps of float32.
 
 
-def find_dead(units: Units) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-    """Which units are alive, and what to add to each bias (by id) for the constant dead ones.
+def find_dead(units: Units, inputs: Any = None) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    """Which units stay, and what to add to each bias (by id) for the constant ones that go.
 
-    A unit is dead if nothing reads it, or if it is constant and its readers can absorb that.
+    A unit is dead if nothing reads it, or if it is constant and its readers can absorb that. It
+    stays all the same if a recorded m:n pattern needs it. `inputs` are the model's
+    `probe_inputs`, if they are at hand.
     """
-    constants = _absorbable_constants(units)
-    alive = units.alive({reader: ~np.isnan(values) for reader, values in constants.items()})
+    constants = _absorbable_constants(units, inputs)
+    alive = _alive_with_patterns(units, _absorbed(constants))
     shifts = {}
     for reader, values in constants.items():
         lost = np.where(alive[units.of[reader.slots]], 0, np.nan_to_num(values))
@@ -41,22 +47,38 @@ def live_inputs(model: keras.Model) -> dict[int, np.ndarray]:
     if not is_plain_graph(model):
         return {}
     units = Units(model)
-    alive, _ = find_dead(units)
-    return {
-        id(variable): alive[units.of[slots]]
-        for variable, axis, slots in units.ledger.carried.values()
-        if axis == variable.ndim - 2
-    }
+    alive = units.alive(_absorbed(_absorbable_constants(units)))
+    return {id(variable): alive[rows] for variable, rows in units.row_units()}
 
 
-def _absorbable_constants(units: Units) -> dict[Reader, np.ndarray]:
+def _alive_with_patterns(units: Units, absorbed: dict[Reader, np.ndarray]) -> np.ndarray:
+    masks = [(plan.find(variable, Mask), rows) for variable, rows in units.row_units()]
+    required = np.zeros(units.count, bool)
+    # A unit that stays for one kernel's pattern can upset another's, so this repeats.
+    while True:
+        alive = units.alive(absorbed, required)
+        missing = np.zeros(units.count, bool)
+        for mask, rows in masks:
+            if mask is not None:
+                missing[rows[rows_to_keep(mask, alive[rows]) & ~alive[rows]]] = True
+        if not missing.any():
+            return alive
+        required |= missing
+
+
+def _absorbed(constants: dict[Reader, np.ndarray]) -> dict[Reader, np.ndarray]:
+    return {reader: ~np.isnan(values) for reader, values in constants.items()}
+
+
+def _absorbable_constants(units: Units, inputs: Any = None) -> dict[Reader, np.ndarray]:
     """The value of each input channel that a reader can absorb; NaN for the others."""
     # The slots of a shared layer describe only its first call.
     readers = [r for r in units.readers if len(r.steps) == 1 and units.constant[r.slots].any()]
     if not readers:
         return {}
     model = units.model
-    if (inputs := probe_inputs(model)) is None:
+    inputs = probe_inputs(model) if inputs is None else inputs
+    if inputs is None:
         return {}
 
     def received(training: bool, dropped: bool) -> list[list[Any]]:
@@ -72,10 +94,9 @@ def _absorbable_constants(units: Units) -> dict[Reader, np.ndarray]:
     for reader, *calls in zip(readers, *runs, strict=True):
         usual, training, dropped = (reader.geometry.rows(to_numpy(tensor)) for (tensor,) in calls)
         value = usual[0]
-        uniform = np.isclose([usual, dropped], value, rtol=1e-6, atol=0).all(axis=(0, 1))
-        uniform &= np.isclose(training, value, rtol=_TRAINING_ERROR, atol=_TRAINING_ERROR).all(
-            axis=0
-        )
+        in_inference = np.isclose([usual, dropped], value, rtol=_ROUNDING_ERROR, atol=0)
+        in_training = np.isclose(training, value, rtol=_TRAINING_ERROR, atol=_TRAINING_ERROR)
+        uniform = in_inference.all(axis=(0, 1)) & in_training.all(axis=0)
         absorbable = uniform & ((value == 0) | (reader.absorbs_constants and fixed_size))
         constants[reader] = np.where(units.constant[reader.slots] & absorbable, value, np.nan)
     return constants

@@ -39,7 +39,9 @@ def without_noise(model: keras.Model, dropped: bool = False) -> AbstractContextM
 
 
 def probe_inputs(model: keras.Model) -> Any:
-    """Random inputs for a model that declares its own; None if it rejects them."""
+    """Random inputs like those that a model declares; None if it has none, or rejects them."""
+    if not getattr(model, "inputs", None):
+        return None
     rng = np.random.default_rng(0)
 
     def probe(size: int, declared: keras.KerasTensor) -> np.ndarray:

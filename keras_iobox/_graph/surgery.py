@@ -31,8 +31,10 @@ def remove_dead_units(model: keras.Model) -> keras.Model:
     """A new, narrower model that predicts what `model` predicts.
 
     A unit is dead if every weight that reads it is zero, or if its value is a constant that the
-    next layer can absorb. The weights alone decide, so the model may have been pruned by any
-    tool. Names, dtypes, frozen flags, regularizers and constraints carry over, and the copy is
+    next layer can absorb. The weights decide, so the model may have been pruned by any tool. A
+    dead unit stays only where its removal would break a pattern of `PruneWeights((m, n))`.
+
+    Names, dtypes, frozen flags, regularizers and constraints carry over, and the copy is
     compiled like the original, with a fresh optimizer. `model` is left as it is.
 
     Raises:
@@ -54,8 +56,8 @@ def remove_dead_units(model: keras.Model) -> keras.Model:
             "its graph with `keras.Model(model.input, model.output)` if it has one.",
             stacklevel=2,
         )
-    small = narrow_copy(model)
-    inputs = probe_inputs(model) if getattr(model, "inputs", None) else None
+    inputs = probe_inputs(model)
+    small = narrow_copy(model, inputs)
     for training in () if inputs is None else (False, True):
         if problem := difference(model, small, inputs, training):
             raise ValueError(
@@ -66,12 +68,15 @@ def remove_dead_units(model: keras.Model) -> keras.Model:
     return small
 
 
-def narrow_copy(model: keras.Model) -> keras.Model:
-    """A copy that is compiled alike, and has no dead units if the model is a plain graph."""
+def narrow_copy(model: keras.Model, inputs: Any = None) -> keras.Model:
+    """A copy that is compiled alike, and has no dead units if the model is a plain graph.
+
+    `inputs` are the model's `probe_inputs`, if they are at hand.
+    """
     if not is_plain_graph(model):
         return whole_copy(model)
     units = Units(model)
-    return _finished(model, _Surgeon(units, *find_dead(units)).copy(model))
+    return _finished(model, _Surgeon(units, *find_dead(units, inputs)).copy(model))
 
 
 def whole_copy(model: keras.Model) -> keras.Model:
@@ -200,12 +205,15 @@ class _Surgeon:
                 if not old.trainable:
                     new.trainable = False
             elif isinstance(old, keras.Layer):
-                copy_state(old, new, self._narrowed)
+                copy_state(old, new, self._shifted, self._narrowed)
 
-    def _narrowed(self, variable: keras.Variable) -> np.ndarray:
+    def _shifted(self, variable: keras.Variable) -> np.ndarray:
         values = to_numpy(variable)
-        if id(variable) in self._shifts:
-            values = (values + self._shifts[id(variable)]).astype(values.dtype)
+        if id(variable) not in self._shifts:
+            return values
+        return (values + self._shifts[id(variable)]).astype(values.dtype)
+
+    def _narrowed(self, variable: keras.Variable, values: np.ndarray) -> np.ndarray:
         for axis in range(variable.ndim):
             if carried := self._units.ledger.carried.get((id(variable), axis)):
                 values = values.compress(self._kept(carried.slots), axis)

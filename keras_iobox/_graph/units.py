@@ -68,18 +68,23 @@ class Units:
         found = np.flatnonzero(np.isin(self.of[slots], units))
         return found[np.argsort(self.of[slots[found]], kind="stable")].reshape(len(units), -1).T
 
-    def alive(self, absorbed: dict[Reader, np.ndarray] | None = None) -> np.ndarray:
+    def alive(
+        self, absorbed: dict[Reader, np.ndarray] | None = None, required: np.ndarray | None = None
+    ) -> np.ndarray:
         """The units that something reads, and at least one of each group.
 
-        `absorbed` marks input channels that a reader can do without, whatever its weights.
+        Args:
+            absorbed: Marks the input channels that a reader can do without, whatever its weights.
+            required: Marks the units that stay even if nothing reads them.
         """
         alive = np.ones(self.count, bool)
+        always = alive.copy()
+        for group in self.groups:
+            always[group.units] = False if required is None else required[group.units]
         links = {reader: np.any(reader.matrix(), axis=0) for reader in self.readers}
         # A unit that only dead units read is dead too.
         while True:
-            read = np.ones(self.count, bool)
-            for group in self.groups:
-                read[group.units] = False
+            read = always.copy()
             for reader, link in links.items():
                 columns = slice(None) if reader.outputs is None else alive[self.of[reader.outputs]]
                 needed = np.any(link[:, columns], axis=1)
@@ -92,6 +97,11 @@ class Units:
             if (read >= alive).all():
                 return alive
             alive &= read
+
+    def row_units(self) -> list[tuple[keras.Variable, np.ndarray]]:
+        """Each variable whose rows, along axis -2, go with units, and the unit of each row."""
+        carried = self.ledger.carried.values()
+        return [(c.variable, self.of[c.slots]) for c in carried if c.axis == c.variable.ndim - 2]
 
     def _groups(self, free: np.ndarray) -> Iterator[Group]:
         # Split the units until those that share a label appear equally often in every list.

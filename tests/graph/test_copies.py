@@ -1,11 +1,14 @@
 import keras
 import numpy as np
 import pytest
-from helpers import array, assert_same_weights, mlp
+from helpers import array, assert_same_weights, mlp, predict
 from keras import layers
 
+import keras_iobox as iobox
 from keras_iobox._graph.dead_units import live_inputs
 from keras_iobox._graph.surgery import narrow_copy, whole_copy
+from keras_iobox._projections import plan
+from keras_iobox._projections.mask import Mask
 
 
 def kill_rows(layer, rows):
@@ -53,3 +56,76 @@ def test_live_inputs_are_the_rows_that_a_narrow_copy_keeps():
     assert dead == [[], [5], [2]]
     assert len(live) == 3
     assert live_inputs(own_step()) == {}
+
+
+@pytest.mark.parametrize("build", [mlp, own_step])
+def test_a_whole_copy_has_the_plan(build):
+    kill_rows((model := build()).layers[-1], [1])
+    pruned = array(model.layers[-1].kernel) == 0
+    plan.write(model.layers[-1].kernel, [Mask(pruned)])
+    assert np.array_equal(plan.find(whole_copy(model).layers[-1].kernel, Mask).pruned, pruned)
+
+
+def test_a_narrow_copy_has_the_plan_of_the_weights_that_are_left():
+    _, second, last = (model := mlp()).layers
+    pruned = np.zeros((24, 16), bool)
+    pruned[0] = pruned[3, 5] = True
+    second.kernel.assign(array(second.kernel) * ~pruned)
+    plan.write(second.kernel, [Mask(pruned)])
+    kill_rows(last, [0, 1])
+    mask = plan.find(iobox.remove_dead_units(model).layers[1].kernel, Mask)
+    assert mask.pruned.shape == (23, 14)
+    assert np.argwhere(mask.pruned).tolist() == [[2, 3]]
+
+
+def set_pattern(layer, columns, inputs=None):
+    """Give `layer` a 2:4 pattern. Each text is a column, with a 1 for each weight that is kept."""
+    kept = np.array([[digit == "1" for digit in text.replace(" ", "")] for text in columns]).T
+    layer.kernel.assign(array(layer.kernel) * kept)
+    counted = np.ones(len(kept), bool) if inputs is None else np.isin(range(len(kept)), inputs)
+    plan.write(layer.kernel, [Mask(~kept, (2, 4), counted)])
+
+
+def remaining_units(model):
+    """Which units of the layer "hidden" stay, going by their biases."""
+    hidden = model.get_layer("hidden")
+    hidden.bias.assign(np.arange(hidden.units))
+    small, x = iobox.remove_dead_units(model), np.ones((2, 3), "float32")
+    assert predict(small, x) == pytest.approx(predict(model, x), abs=1e-5)
+    assert iobox.remove_dead_units(small).count_params() == small.count_params()
+    return array(small.get_layer("hidden").bias).tolist()
+
+
+@pytest.mark.parametrize(
+    ("columns", "inputs", "expected"),
+    [
+        # Units that died before the pattern was made. The last group is short.
+        (["1001 0100", "0010 1010"], [0, 2, 3, 4, 5, 6], [0, 2, 3, 4, 5, 6]),
+        # Under a single output, the pattern itself leaves half of the units unread.
+        (["1100 0101"], None, range(8)),
+        (["1100 0000 0101"], None, [0, 1, 2, 3, 8, 9, 10, 11]),
+        # A whole group of those that were counted: 2, 3, 4 and 5.
+        (["0000 0011 0011"], range(2, 12), range(6, 12)),
+        # A unit died later, and the pattern happens to hold without it.
+        (["1000 1001", "0110 0100", "0000 0010"], None, [0, 1, 2, 4, 5, 6, 7]),
+        (["1100 1000", "0010 0110", "0000 0001"], None, range(8)),
+    ],
+)
+def test_a_dead_unit_goes_only_if_the_pattern_still_holds(columns, inputs, expected):
+    width = len(columns[0].replace(" ", ""))
+    stack = [layers.Dense(width, name="hidden"), layers.Dense(len(columns))]
+    model = keras.Sequential([keras.Input((3,)), *stack])
+    set_pattern(stack[1], columns, inputs)
+    assert remaining_units(model) == list(expected)
+    assert plan.find(narrow_copy(model).layers[1].kernel, Mask).pattern == (2, 4)
+
+
+def test_a_unit_that_stays_for_one_pattern_can_keep_others_for_another():
+    hidden = layers.Dense(16, name="hidden")(x := keras.Input((3,)))
+    heads = [layers.Dense(1), layers.Dense(1)]
+    model = keras.Model(x, [head(hidden) for head in heads])
+    # Over the six units that are read, the first pattern holds, and the second needs whole
+    # groups. With 2 and 3 back, 4 and 5 start a new group, and the first needs 6 to 9 too.
+    set_pattern(heads[0], ["0000 1100 0011 0000"])
+    set_pattern(heads[1], ["1100 1000 0000 0000"], inputs=[0, 1, 2, 3, 4, 5, 10, 11])
+    assert remaining_units(model) == list(range(12))
