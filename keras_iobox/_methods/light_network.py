@@ -5,18 +5,21 @@ compile again each time. That also keeps sparse data sparse and the result the s
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 
 WIDTHS = (64, 32)
 _L2 = 3e-3
-_INPUT_DROPOUT = 0.2
+_INPUT_DROPOUT = 0.2  # Spreads the weights over columns that carry the same information.
+# Adam's decays. The second is short, since a run has only hundreds of steps.
+_BETA_1, _BETA_2, _EPSILON = 0.9, 0.98, 1e-7
 
 
 @dataclass(frozen=True)
 class Target:
-    """What to predict: `values` has a column for each class, label or output."""
+    """What to predict: `values` is (rows, classes or labels or outputs), and `weights` (rows,)."""
 
     values: np.ndarray
     kind: Literal["classes", "labels", "numbers"]
@@ -30,26 +33,25 @@ class LightNetwork:
         self._offsets, self._target, self._rng = offsets.astype(np.float32), target, rng
         sizes = (len(offsets), *WIDTHS, target.values.shape[1])
         self._parameters = []
-        for rows, columns in zip(sizes, sizes[1:], strict=False):  # noqa: RUF007
-            kernel = (
-                rng.standard_normal((rows, columns), np.float32) * (2 / (rows + columns)) ** 0.5
-            )
+        for rows, columns in pairwise(sizes):
+            glorot_sd = (2 / (rows + columns)) ** 0.5
+            kernel = glorot_sd * rng.standard_normal((rows, columns), np.float32)
             self._parameters += [kernel, np.zeros(columns, np.float32)]
-        self._means = [np.zeros_like(parameter) for parameter in self._parameters]
-        self._squares = [np.zeros_like(parameter) for parameter in self._parameters]
+        self._first_moments = [np.zeros_like(parameter) for parameter in self._parameters]
+        self._second_moments = [np.zeros_like(parameter) for parameter in self._parameters]
         # All inputs share one step size. With Adam's own, a strong input's large early gradients
         # would slow it down, and shrinkage would then take it before the noise.
-        self._squares[0] = np.zeros(WIDTHS[0], np.float32)
+        self._second_moments[0] = np.zeros(WIDTHS[0], np.float32)
         self._steps = 0
 
     @property
     def kernel(self) -> np.ndarray:
-        """The first kernel, which callers may change in place."""
+        """The first kernel, (inputs, units), which callers may change in place."""
         return self._parameters[0]
 
     def keep_inputs(self, keep: np.ndarray) -> None:
         self._offsets = self._offsets[keep]
-        for arrays in (self._parameters, self._means):
+        for arrays in (self._parameters, self._first_moments):
             arrays[0] = arrays[0][keep]
 
     def _forward(self, inputs: Any) -> list[np.ndarray]:
@@ -74,28 +76,32 @@ class LightNetwork:
         error3 = (outputs - values) / len(values)
         error2 = (error3 @ w3.T) * (second > 0)
         error1 = (error2 @ w2.T) * (first > 0)
-        slope = inputs.T @ error1 + 2 * _L2 * w1
+        gradient = inputs.T @ error1 + 2 * _L2 * w1
         if self._offsets.any():
-            slope -= np.outer(self._offsets, error1.sum(axis=0))
+            gradient -= np.outer(self._offsets, error1.sum(axis=0))
         return [
-            *(slope, error1.sum(axis=0)),
+            *(gradient, error1.sum(axis=0)),
             *(first.T @ error2 + 2 * _L2 * w2, error2.sum(axis=0)),
             *(second.T @ error3 + 2 * _L2 * w3, error3.sum(axis=0)),
         ]
 
-    def step(self, inputs: Any, rows: np.ndarray, rate: float) -> None:
-        """One update on `inputs`, a batch of its own that holds the target's `rows`."""
+    def step(self, inputs: Any, rows: np.ndarray, learning_rate: float) -> None:
+        """One Adam update, w -= step_size * m / sqrt(v), on the target's `rows`.
+
+        `inputs` holds those rows, and dropout overwrites it.
+        """
         entries = inputs if isinstance(inputs, np.ndarray) else inputs.data
-        draws = np.frombuffer(self._rng.bytes(entries.size), np.uint8).reshape(entries.shape)
-        entries *= draws >= 256 * _INPUT_DROPOUT
+        entries *= self._rng.integers(256, size=entries.shape, dtype="u1") >= 256 * _INPUT_DROPOUT
         self._steps += 1
-        rate *= (1 - 0.98**self._steps) ** 0.5 / (1 - 0.9**self._steps)
-        slopes = self.gradients(inputs, self._target.values[rows])
-        for parameter, slope, mean, square in zip(
-            self._parameters, slopes, self._means, self._squares, strict=True
+        step_size = learning_rate * (1 - _BETA_2**self._steps) ** 0.5 / (1 - _BETA_1**self._steps)
+        gradients = self.gradients(inputs, self._target.values[rows])
+        for parameter, gradient, first, second in zip(
+            self._parameters, gradients, self._first_moments, self._second_moments, strict=True
         ):
-            slope += 1e-12  # Keeps dead units' moments out of the slow denormal range.
-            mean += 0.1 * (slope - mean)
-            squared = slope * slope
-            square += 0.02 * ((squared.mean(axis=0) if slope is slopes[0] else squared) - square)
-            parameter -= mean * (rate / (np.sqrt(square) + 1e-7))
+            gradient += 1e-12  # Keeps dead units' moments out of the slow denormal range.
+            first += (1 - _BETA_1) * (gradient - first)
+            squared = gradient * gradient
+            if parameter is self.kernel:
+                squared = squared.mean(axis=0)
+            second += (1 - _BETA_2) * (squared - second)
+            parameter -= first * (step_size / (np.sqrt(second) + _EPSILON))
