@@ -102,16 +102,27 @@ def _encode_column(column: "pd.Series") -> np.ndarray:
         dates = pd.to_datetime(column, format="ISO8601", errors="coerce", utc=True)
         if dates.count() >= _NUMERIC_SHARE * text.count():
             return _encode_column(dates)
-    codes, _ = pd.factorize(text, sort=True, use_na_sentinel=False)
-    counts = np.bincount(codes)
-    common = np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]
-    common = np.sort(common[counts[common] >= _FEWEST_ROWS_A_CATEGORY])
-    if counts[common].sum() < len(column) / 2:
+    return _one_hot(column, text)
+
+
+def _one_hot(column: "pd.Series", text: "pd.Series") -> np.ndarray:
+    """An indicator for each common category, and one for all the rare ones."""
+    from sklearn.preprocessing import OneHotEncoder
+
+    encoder = OneHotEncoder(
+        drop="if_binary",
+        sparse_output=False,
+        min_frequency=_FEWEST_ROWS_A_CATEGORY,
+        max_categories=_MOST_CATEGORIES + 1,
+    )
+    levels = text.fillna("").to_numpy(object)[:, None]
+    indicators = encoder.fit_transform(levels)
+    rare = encoder.infrequent_categories_[0]
+    if rare is not None and text.fillna("").isin(rare).mean() > 0.5:
         warnings.warn(
             f"Most rows of the column {column.name!r} hold a text that is rare in it, such as "
             f"{column.dropna().iloc[0]!r}, as in an id. Rare texts all count as one category. If "
             "they are numbers or dates, convert the column.",
-            stacklevel=5,
+            stacklevel=6,
         )
-    # Of two categories, one says all.
-    return codes[:, None] == (common[1:] if len(counts) == len(common) == 2 else common)
+    return indicators
