@@ -17,19 +17,23 @@ class Evidence:
     def from_kernel(
         cls, kernel: np.ndarray, p1: float, p2: float, features: np.ndarray, count: int
     ) -> "Evidence":
-        """A feature of several columns counts its largest weight to each unit."""
+        """outer_j = mean_u(|w_ju| >= p1) and inner_j = mean_u(|w_ju| <= p2), over the units u.
+
+        `kernel` is (columns, units), and `features` gives each column's feature, below `count`.
+        A feature of several columns counts its largest weight to each unit.
+        """
         sizes = np.zeros((count, kernel.shape[1]), kernel.dtype)
         np.maximum.at(sizes, features, np.abs(kernel))
         outer = (sizes >= p1) & (sizes > 0)
         inner = (sizes <= p2) & ~outer
         return cls(outer.mean(axis=1), inner.mean(axis=1), feature_norms(kernel, features, count))
 
-    def scores(self, weighting: float) -> np.ndarray:
+    def scores(self, lam: float) -> np.ndarray:
         """IOW-FI = (1 - lambda) * outer - lambda * inner. Rounded, so that ties are exact."""
-        return np.round((1 - weighting) * self.outer - weighting * self.inner, 12)
+        return np.round((1 - lam) * self.outer - lam * self.inner, 12)
 
 
 def feature_norms(kernel: np.ndarray, features: np.ndarray, count: int) -> np.ndarray:
-    """The root mean square norm of each feature's rows."""
+    """sqrt(mean_i |w_i|^2) over each feature's rows i of `kernel`. The result is (count,)."""
     squares = np.bincount(features, np.einsum("ij,ij->i", kernel, kernel), count)
     return np.sqrt(squares / np.maximum(np.bincount(features, minlength=count), 1))
