@@ -1,10 +1,8 @@
 """Making fresh Keras objects like the user's, whether or not their classes are registered."""
 
-import copy
 import functools
 import inspect
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -12,9 +10,21 @@ import keras
 import numpy as np
 
 from keras_iobox._data import to_numpy
-from keras_iobox._graph.layers import own_weights, parts
+from keras_iobox._graph.layers import is_stateful, own_weights, parts
 from keras_iobox._graph.probes import together
-from keras_iobox._keras_internals.layers import compile_arguments, replaced
+from keras_iobox._keras_internals.copies import (
+    Config,
+    copy_adapted_state,
+    copy_compile_attributes,
+    copy_seeds,
+    custom_objects,
+    edited_config,
+    fresh_metric,
+    serialized_uncompiled,
+    unbuilt_config,
+    zeros_for_random_weights,
+)
+from keras_iobox._keras_internals.layers import comes_with_keras, compile_arguments, lora_settings
 from keras_iobox._keras_internals.optimizers import leaf_optimizers
 from keras_iobox._keras_internals.saving import known_copy, one_copy_each, remember_copy
 from keras_iobox._projections import plan
@@ -24,34 +34,21 @@ from keras_iobox._projections.projection import Narrow
 _BASE_KEYS = ("name", "trainable", "dtype")
 
 
-def _named(owners: Iterable[Any]) -> dict[str, Any]:
-    """The user's own classes, and the functions and objects that their instances were given."""
-    found = {}
-    for owner in owners:
-        for item in (owner, *filter(callable, vars(owner).values())):
-            named = item if hasattr(item, "__name__") else type(item)
-            if not str(getattr(named, "__module__", "keras.")).startswith(("keras.", "builtins")):
-                found[keras.saving.get_registered_name(named)] = named
-    return found
-
-
 def loadable_configs(model: keras.Model) -> AbstractContextManager:
     """Leave out of each config the base keys that its layer's constructor would reject."""
 
-    def without(keys: set[str], get_config: Callable[[], dict]) -> dict[str, Any]:
-        return {key: value for key, value in get_config().items() if key not in keys}
+    def without(keys: set[str], config: Config) -> Config:
+        return {key: value for key, value in config.items() if key not in keys}
 
-    patches = []
+    edits = []
     for layer in parts(model):
         parameters = inspect.signature(type(layer).__init__).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        own_loader = not type(layer).from_config.__module__.startswith("keras.")
-        if not takes_any and not own_loader and not type(layer).__module__.startswith("keras."):
-            config = functools.partial(without, set(_BASE_KEYS) - set(parameters), layer.get_config)
-            # Keras adds the constructor's arguments only while `get_config` looks like its own.
-            functools.update_wrapper(config, layer.get_config)
-            patches.append(replaced(layer, "get_config", config))
-    return together(patches)
+        own_loader = not comes_with_keras(type(layer).from_config)
+        if not (takes_any or own_loader or comes_with_keras(type(layer))):
+            rejected = set(_BASE_KEYS) - set(parameters)
+            edits.append(edited_config(layer, functools.partial(without, rejected)))
+    return together(edits)
 
 
 def _before_quantizing(model: keras.Model) -> AbstractContextManager:
@@ -59,30 +56,25 @@ def _before_quantizing(model: keras.Model) -> AbstractContextManager:
 
     Built from its map of quantized layers instead, it cannot be saved again before Keras 3.16.
     """
-    config = model.get_config
     dtype = keras.dtype_policies.serialize(model.dtype_policy)
     modes = {part.quantization_mode for part in parts(model)} - {None}
     if not hasattr(model, "token_embedding") or not modes or not modes <= {"int8", "int4"}:
         return nullcontext()
-    return replaced(model, "get_config", lambda: config() | {"dtype": dtype})
+    return edited_config(model, lambda config: config | {"dtype": dtype})
 
 
 @contextmanager
 def copying(model: keras.Model) -> Iterator[None]:
     """The scope for `fresh_layer` and `built_layer`. Layers that are shared stay shared."""
     layers = parts(model)
-    # Left to itself, Keras would compile from a config and allocate optimizer state.
     models = [layer for layer in layers if isinstance(layer, keras.Model)]
-    unquantized = together(map(_before_quantizing, models))
-    uncompiled = together(replaced(part, "compiled", False) for part in models)
     # A KerasHub task's preprocessor has no weights, and its config has no vocabulary: it is shared.
-    preprocessors = [found for m in models if (found := getattr(m, "preprocessor", None))]
-    known = keras.saving.custom_object_scope(_named(layers))
+    preprocessors = [m.preprocessor for m in models if getattr(m, "preprocessor", None)]
     try:
         with (
-            known,
-            uncompiled,
-            unquantized,
+            keras.saving.custom_object_scope(custom_objects(layers)),
+            together(map(serialized_uncompiled, models)),
+            together(map(_before_quantizing, models)),
             loadable_configs(model),
             one_copy_each([*layers, *preprocessors]),
         ):
@@ -101,10 +93,7 @@ def fresh_layer(layer: Any, changes: dict[str, Any] | None = None) -> Any:
     """The one copy of a layer or operation, from its config with `changes`, and not built."""
     if (twin := known_copy(layer)) is not None:
         return twin
-    config = {key: _with_fresh_layers(value) for key, value in layer.get_config().items()}
-    if isinstance(layer, keras.layers.Bidirectional):
-        for direction in ("layer", "backward_layer"):
-            config[direction].pop("build_config", None)  # It holds the old input width.
+    config = {key: _with_fresh_layers(value) for key, value in unbuilt_config(layer).items()}
     twin = type(layer).from_config(config | (changes or {}))
     twin.name = layer.name
     if getattr(layer, "activity_regularizer", None) is not None:
@@ -124,11 +113,20 @@ def _with_fresh_layers(value: Any) -> Any:
     return [_with_fresh_layers(item) for item in value]
 
 
+def unfilled(twin: Any) -> AbstractContextManager:
+    """The scope in which to build a copy, whose first weights `copy_state` would overwrite.
+
+    Drawing them takes time, the more so on JAX, which compiles the draw for each new shape.
+    """
+    return zeros_for_random_weights(parts(twin) if isinstance(twin, keras.Layer) else [])
+
+
 def built_layer(layer: keras.Layer) -> keras.Layer:
     """The one copy of `layer`, built for the same inputs."""
     twin = fresh_layer(layer)
     if not twin.built and (config := layer.get_build_config()):
-        twin.build_from_config(config)
+        with unfilled(twin):
+            twin.build_from_config(config)
     return twin
 
 
@@ -148,8 +146,9 @@ def copy_state(
         if old.quantization_mode and not new.quantization_mode:
             config = getattr(old, "quantization_config", None)
             new.quantize(old.quantization_mode, **({"config": config} if config else {}))
-        if getattr(old, "lora_enabled", False) and not new.lora_enabled:
-            new.enable_lora(old.lora_rank, old.lora_alpha)
+        lora = lora_settings(old)
+        if lora and not lora_settings(new):
+            new.enable_lora(*lora)
         if new.trainable != old.trainable:
             new.trainable = old.trainable
         sources, targets = own_weights(old), own_weights(new)
@@ -159,7 +158,10 @@ def copy_state(
         for source, target in _pairs(sources, targets, old):
             if target is not source:
                 _copy_variable(source, target, read(source), functools.partial(narrow, source))
-        _copy_other_state(old, new)
+        if is_stateful(old):
+            keras.tree.map_structure(lambda a, b: b.assign(to_numpy(a)), old.states, new.states)
+        copy_seeds(old, new)
+        copy_adapted_state(old, new)
 
 
 def _copy_variable(
@@ -189,28 +191,11 @@ def _pairs(old: list[Any], new: list[Any], layer: keras.Layer) -> Iterator[tuple
     return zip(old, new, strict=True)
 
 
-def _copy_other_state(old: keras.Layer, new: keras.Layer) -> None:
-    for name, seeds in vars(old).items():
-        if isinstance(seeds, keras.random.SeedGenerator) and hasattr(new, name):
-            getattr(new, name).state.assign(to_numpy(seeds.state))
-    if isinstance(old, keras.layers.RNN) and old.stateful:
-        keras.tree.map_structure(lambda a, b: b.assign(to_numpy(a)), old.states, new.states)
-    if hasattr(old, "save_assets"):
-        if not old.weights:  # A lookup layer keeps its IDF weights here.
-            store: dict[str, Any] = {}
-            old.save_own_variables(store)
-            new.load_own_variables(store)
-        with tempfile.TemporaryDirectory() as folder:
-            old.save_assets(folder)
-            new.load_assets(folder)
-    elif hasattr(new, "finalize_state"):  # Normalization caches its statistics.
-        new.finalize_state()
-
-
 def check_independent(model: keras.Model, twin: keras.Model) -> None:
     """Frozen weights may be shared, since nothing here changes them."""
     own = {id(weight) for weight in twin.weights}
-    if shared := [weight.path for weight in model.trainable_weights if id(weight) in own]:
+    shared = [weight.path for weight in model.trainable_weights if id(weight) in own]
+    if shared:
         raise ValueError(
             f"The model {model.name!r} cannot be copied: its copy would train the very same "
             f"{shared[0]}, which a layer takes from a global or a closure. Create that part in "
@@ -225,43 +210,17 @@ def check_independent(model: keras.Model, twin: keras.Model) -> None:
 
 
 def _fresh_optimizer(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
-    with keras.saving.custom_object_scope(_named(leaf_optimizers(optimizer))):
+    with keras.saving.custom_object_scope(custom_objects(leaf_optimizers(optimizer))):
         return keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(optimizer))
-
-
-def _fresh_metric(metric: Any) -> Any:
-    """A metric object with its own variables. A custom one's config may lack its settings.
-
-    If two models shared one, the first `evaluate` of the second would start from the other's sums.
-    """
-    if not isinstance(metric, keras.Metric):
-        return metric
-    twin = object.__new__(type(metric))
-    copies: dict[int, Any] = {id(metric): twin}
-    for part in keras.tree.flatten(list(vars(metric).values())):
-        if id(part) in copies:
-            continue
-        if isinstance(part, keras.Variable):
-            settings = {"trainable": False, "aggregation": part.aggregation, "name": part.name}
-            copies[id(part)] = keras.Variable(to_numpy(part), dtype=part.dtype, **settings)
-        elif isinstance(part, keras.Metric | keras.Layer | keras.losses.Loss):
-            copies[id(part)] = _fresh_metric(part)
-    vars(twin).update(copy.deepcopy(vars(metric), copies))
-    twin.reset_state()
-    return twin
 
 
 def compile_like(model: keras.Model, source: keras.Model, **changes: Any) -> None:
     """Compile `model` with the loss of `source`, and fresh metrics and an optimizer like its."""
     arguments = {**compile_arguments(source), **changes}
     for name in ("metrics", "weighted_metrics"):
-        arguments[name] = keras.tree.map_structure(_fresh_metric, arguments[name])
+        arguments[name] = keras.tree.map_structure(fresh_metric, arguments[name])
     if "optimizer" not in changes and isinstance(source.optimizer, keras.optimizers.Optimizer):
         arguments["optimizer"] = _fresh_optimizer(source.optimizer)
     keras.Model.compile(model, **arguments)
     if type(model) is type(source) and type(source).compile is not keras.Model.compile:
-        # What the class's own `compile` keeps, such as a GAN's loss or a language model's sampler.
-        for name, value in list(vars(source).items()):
-            if name == "sampler" or not (name.startswith("_") or hasattr(model, name)):
-                is_optimizer = isinstance(value, keras.optimizers.Optimizer)
-                vars(model)[name] = _fresh_optimizer(value) if is_optimizer else value
+        copy_compile_attributes(source, model, _fresh_optimizer)

@@ -9,7 +9,8 @@ from keras import layers
 
 from keras_iobox._data import to_numpy, to_tensors
 from keras_iobox._graph.layers import walk
-from keras_iobox._graph.probes import inference, on_call, together
+from keras_iobox._graph.probes import inference, together
+from keras_iobox._keras_internals.layers import on_call
 
 # The rms difference that rounding may explain, over the output's rms. A GPU's matrix products keep
 # 10 bits, half precision keeps 8, and normalizing over a few rows magnifies either.

@@ -12,7 +12,8 @@ import keras
 from keras_iobox._data import fixed_batch_size, is_text
 from keras_iobox._graph.geometry import Call, Shape, geometry_of
 from keras_iobox._graph.layers import Kernel, kernels
-from keras_iobox._graph.probes import on_call, together
+from keras_iobox._graph.probes import together
+from keras_iobox._keras_internals.layers import on_call
 
 
 class _Traced(keras.Layer):

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_iobox._data import to_numpy
-from keras_iobox._keras_internals.layers import child_layers
+from keras_iobox._keras_internals.layers import child_layers, lora_settings
 
 LayerChoice: TypeAlias = (
     str | keras.Layer | Iterable[str | keras.Layer] | Callable[[keras.Layer], bool] | None
@@ -62,7 +62,8 @@ def walk(model: keras.Layer) -> list[Place]:
                 while path in paths:
                     path += "'"
                 paths.add(path)
-                yield (place := Place(layer, path, parents))
+                place = Place(layer, path, parents)
+                yield place
                 yield from visit(layer, (*parents, place))
 
     return list(visit(model, ()))
@@ -86,16 +87,23 @@ def kernels(model: keras.Model) -> list[Kernel]:
         for index, variable in enumerate(own_weights(place.layer)):
             if variable.ndim >= 2 and not variable.name.endswith(_NOT_KERNELS):
                 name = f"{place.path}/{variable.name}"
-                names.add(name := f"{name}_{index}" if name in names else name)
+                if name in names:
+                    name += f"_{index}"
+                names.add(name)
                 found.setdefault(id(variable), Kernel(name, variable, place))
     return list(found.values())
+
+
+def is_stateful(layer: keras.Layer) -> bool:
+    """Whether it is a recurrent layer that keeps its states from one batch to the next."""
+    return isinstance(layer, keras.layers.RNN) and layer.stateful
 
 
 def unsupported(layer: keras.Layer) -> str | None:
     """Why the layer's kernel is not the matrix that it multiplies by, if it is not."""
     if getattr(layer, "quantization_mode", None):
         return "it is quantized; compress first, then quantize"
-    if getattr(layer, "lora_enabled", False):
+    if lora_settings(layer):
         return (
             "it has LoRA enabled; to merge the adapter, call `save_weights`, build the model "
             "again without LoRA, and call `load_weights` on that one"

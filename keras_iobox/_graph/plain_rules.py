@@ -7,10 +7,11 @@ import keras
 import numpy as np
 from keras import layers
 
-from keras_iobox._graph.flow import Flow, from_end
+from keras_iobox._graph.flow import Channels, Flow, from_end
 from keras_iobox._graph.geometry import channel_axis
 from keras_iobox._graph.graph import Entry, Value
 from keras_iobox._graph.rules import rule
+from keras_iobox._keras_internals.layers import op_setting
 
 _ELEMENTWISE_ACTIVATIONS = [
     keras.activations.get(name)
@@ -28,6 +29,11 @@ def _of_each_rank(*names: str) -> list[type]:
     """Those that this version of Keras has."""
     classes = (f"{name}{rank}D" for name in names for rank in (1, 2, 3))
     return [getattr(layers, name) for name in classes if hasattr(layers, name)]
+
+
+def _tracked(flow: Flow, values: list[Value]) -> list[Channels]:
+    """The channels of those `values` that have slots."""
+    return [channels for channels in map(flow.channels, values) if channels is not None]
 
 
 def check_activation(layer: Any, flow: Flow, slots: np.ndarray) -> None:
@@ -118,7 +124,7 @@ def _elementwise(operation: Any, flow: Flow) -> None:
             return
         leaves += [setting for setting in settings if hasattr(setting, "shape")]
     shape = flow.step.outputs[0].shape
-    tracked = [channels for value in values if (channels := flow.channels(value))]
+    tracked = _tracked(flow, values)
     wide = [channels for channels in tracked if len(channels.slots) > 1]
     if not wide:
         for channels in tracked:
@@ -131,11 +137,12 @@ def _elementwise(operation: Any, flow: Flow) -> None:
     for leaf in leaves:
         spans = len(leaf.shape) >= -axis and leaf.shape[axis] != 1
         if isinstance(leaf, Value) and spans:
-            flow.tie(slots, others := flow.input(axis, leaf))
+            others = flow.input(axis, leaf)
+            flow.tie(slots, others)
             constant &= flow.is_constant(others)
         elif isinstance(leaf, Value):
             constant[:] = False
-            if channels := flow.channels(leaf):
+            for channels in _tracked(flow, [leaf]):
                 flow.pin(channels.slots, f"{flow.label} broadcasts it")
         elif spans:
             flow.pin(slots, f"{flow.label} has a constant for each channel")
@@ -150,14 +157,15 @@ def _elementwise(operation: Any, flow: Flow) -> None:
 @rule(layers.Concatenate, "Concatenate")
 def _concatenate(operation: Any, flow: Flow) -> None:
     parts = flow.step.args[0] if flow.step.args else next(iter(flow.step.kwargs.values()))
-    if not all(isinstance(part, Value) for part in parts) or operation.axis is None:
+    joined_axis = op_setting(operation, "axis")
+    if not all(isinstance(part, Value) for part in parts) or joined_axis is None:
         return
-    tracked = [channels for part in parts if (channels := flow.channels(part))]
+    tracked = _tracked(flow, parts)
     if not tracked:
         return
     axis = tracked[0].axis
     slots = [flow.input(axis, part) for part in parts]
-    if axis == from_end(operation.axis, parts[0]):
+    if axis == from_end(joined_axis, parts[0]):
         flow.output(np.concatenate(slots), axis)
     else:
         for others in slots:
@@ -167,15 +175,18 @@ def _concatenate(operation: Any, flow: Flow) -> None:
 
 @rule("Mean", "Sum", "Max", "Amax", "Min", "Amin")
 def _reduction(operation: Any, flow: Flow) -> None:
-    if not (channels := flow.channels()):
+    channels = flow.channels()
+    if channels is None:
         return
     value = flow.step.inputs[0]
-    axes = range(len(value.shape)) if operation.axis is None else np.ravel(operation.axis)
+    given = op_setting(operation, "axis")
+    axes = range(len(value.shape)) if given is None else np.ravel(given)
     reduced = {from_end(int(axis), value) for axis in axes}
     if channels.axis in reduced:
         flow.pin(channels.slots, f"{flow.label} reduces across channels")
     else:
-        gone = 0 if operation.keepdims else sum(axis > channels.axis for axis in reduced)
+        later = sum(axis > channels.axis for axis in reduced)
+        gone = 0 if op_setting(operation, "keepdims") else later
         flow.output(flow.remark(channels.slots, False), channels.axis + gone)
 
 
@@ -183,7 +194,8 @@ def _reduction(operation: Any, flow: Flow) -> None:
 def _transpose(operation: Any, flow: Flow) -> None:
     if channels := flow.channels():
         value = flow.step.inputs[0]
-        axes = (0, *operation.dims) if isinstance(operation, keras.Layer) else operation.axes
+        is_layer = isinstance(operation, keras.Layer)
+        axes = (0, *operation.dims) if is_layer else op_setting(operation, "axes")
         order = [from_end(axis, value) for axis in axes or range(len(value.shape))[::-1]]
         flow.output(channels.slots, order.index(channels.axis))
 
@@ -191,7 +203,9 @@ def _transpose(operation: Any, flow: Flow) -> None:
 @rule("ExpandDims", "Squeeze")
 def _unit_axes(operation: Any, flow: Flow) -> None:
     # Without an axis, Squeeze would also drop a layer that is down to one unit.
-    if operation.axis is not None and (channels := flow.channels()):
+    if op_setting(operation, "axis") is None:
+        return
+    if channels := flow.channels():
         before, after = flow.step.inputs[0].shape, flow.step.outputs[0].shape
         wide = [axis for axis, size in enumerate(after) if size != 1]
         if len(channels.slots) > 1:
@@ -204,7 +218,9 @@ def _unit_axes(operation: Any, flow: Flow) -> None:
 def _slice(operation: Any, flow: Flow) -> None:
     key = flow.step.args[1] if isinstance(flow.step.args[1], tuple) else (flow.step.args[1],)
     rank = len(flow.step.inputs[0].shape)
-    if all(isinstance(part, int | slice) for part in key) and (channels := flow.channels()):
+    if not all(isinstance(part, int | slice) for part in key):
+        return
+    if channels := flow.channels():
         key = (*key, *[slice(None)] * (rank - len(key)))
         if key[channels.axis] == slice(None):
             gone = sum(isinstance(part, int) for part in key[channels.axis :])
@@ -237,7 +253,7 @@ def _reshape(operation: Any, flow: Flow) -> None:
             moved = flow.remark(moved, flow.is_constant(slots).all())
     if not flattens:
         key = "target_shape" if isinstance(operation, keras.Layer) else "newshape"
-        shape = tuple(getattr(operation, key))
+        shape = tuple(op_setting(operation, key))
         rest = shape[len(shape) + target + 1 :]
         flow.resize(moved, lambda width: {key: (*shape[:target], width, *rest)})
     flow.output(moved, target)

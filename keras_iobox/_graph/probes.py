@@ -13,7 +13,7 @@ import numpy as np
 from keras_iobox._data import to_numpy
 from keras_iobox._graph.graph import Graph
 from keras_iobox._graph.layers import Kernel, walk
-from keras_iobox._keras_internals.layers import replaced
+from keras_iobox._keras_internals.layers import on_call
 
 
 @contextmanager
@@ -36,11 +36,6 @@ def inference(weights: Iterable[tuple[keras.Variable, Any]] = ()) -> Iterator[No
         yield
 
 
-def on_call(layer: keras.Layer, wrapper: Callable[..., Any]) -> AbstractContextManager:
-    """Run `wrapper(call, *args, **kwargs)` in place of the layer's `call`."""
-    return replaced(layer, "call", functools.partial(wrapper, layer.call))
-
-
 def on_input(layer: keras.Layer, change: Callable[[Any], Any]) -> AbstractContextManager:
     first = next(iter(inspect.signature(layer.call).parameters))
 
@@ -48,11 +43,6 @@ def on_input(layer: keras.Layer, change: Callable[[Any], Any]) -> AbstractContex
         return call(change(args[0] if args else kwargs.pop(first)), *args[1:], **kwargs)
 
     return on_call(layer, wrapper)
-
-
-def on_preactivation(layer: keras.Layer, change: Callable[[Any], Any]) -> AbstractContextManager:
-    activation = layer.activation or keras.activations.linear
-    return replaced(layer, "activation", lambda tensor: activation(change(tensor)))
 
 
 Tap = Callable[[Callable[[Any], Any]], AbstractContextManager]
@@ -153,6 +143,7 @@ def reading_the_inputs(model: keras.Model, kernels: list[Kernel], inputs: Any) -
         return owner if isinstance(owner, keras.layers.RNN) else kernel.place.layer
 
     layers = {id(holder(kernel)): holder(kernel) for kernel in kernels}
+    graph = Graph(model)
     rng = np.random.default_rng(0)
 
     def noise(tensor: Any) -> Any:
@@ -169,7 +160,7 @@ def reading_the_inputs(model: keras.Model, kernels: list[Kernel], inputs: Any) -
 
         spies = (on_call(layer, functools.partial(spy, key)) for key, layer in layers.items())
         with inference(), together(spies):
-            _run_up_to(model, set(layers), inputs)
+            _run_up_to(model, graph, set(layers), inputs)
         return seen
 
     once, again = received(), received()
@@ -183,9 +174,8 @@ def reading_the_inputs(model: keras.Model, kernels: list[Kernel], inputs: Any) -
     ]
 
 
-def _run_up_to(model: keras.Model, barriers: set[int], inputs: Any) -> None:
+def _run_up_to(model: keras.Model, graph: Graph, barriers: set[int], inputs: Any) -> None:
     """Run until each path from the inputs has met one of these layers, or to the end."""
-    graph = Graph(model)
     if not graph.steps:
         model(inputs)
         return

@@ -8,6 +8,7 @@ import keras
 from keras_iobox._graph.flow import Flow, Ledger
 from keras_iobox._graph.graph import Graph
 from keras_iobox._graph.layers import parts, unsupported
+from keras_iobox._keras_internals.layers import op_name
 
 Rule: TypeAlias = Callable[[Any, Flow], None]
 
@@ -58,8 +59,7 @@ def register_rule(layer_class: type[keras.Layer], function: Rule) -> None:
 
 
 def rule_for(operation: Any) -> Rule | None:
-    kind = type(operation)
-    return _RULES.get(kind.__name__ if kind.__module__.startswith("keras.src.ops.") else kind)
+    return _RULES.get(op_name(operation) or type(operation))
 
 
 def follow(graph: Graph) -> Ledger:

@@ -1,6 +1,5 @@
 """Building a narrower copy of a model."""
 
-import inspect
 import warnings
 from typing import Any
 
@@ -15,6 +14,7 @@ from keras_iobox._graph.copying import (
     copy_state,
     copying,
     fresh_layer,
+    unfilled,
 )
 from keras_iobox._graph.dead_units import find_dead
 from keras_iobox._graph.equivalence import difference, probe_inputs
@@ -22,9 +22,8 @@ from keras_iobox._graph.graph import entering, is_plain_graph
 from keras_iobox._graph.layers import walk
 from keras_iobox._graph.rules import rule_for
 from keras_iobox._graph.units import Units
-from keras_iobox._keras_internals.layers import as_function, replaced
-
-_ONE_KERNEL = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+from keras_iobox._keras_internals.copies import clonable
+from keras_iobox._keras_internals.layers import as_function, comes_with_keras
 
 
 def remove_dead_units(model: keras.Model) -> keras.Model:
@@ -135,7 +134,7 @@ class _Surgeon:
 
     def _stays_whole(self, model: keras.Model) -> bool:
         """A subclass with nothing to lose keeps its class, as a KerasHub backbone must."""
-        if not self._keep_classes or type(model).__module__.startswith("keras."):
+        if not self._keep_classes or comes_with_keras(type(model)):
             return False
         ledger, inside = self._units.ledger, {id(place.layer) for place in walk(model)}
         steps = [step for step in self._units.graph.steps if id(step.operation) in inside]
@@ -157,13 +156,8 @@ class _Surgeon:
             config["batch_shape"] = (old.shape[0], *shape[1:])
             inputs.append(keras.layers.InputLayer.from_config(config).output)
         if not isinstance(model, keras.Sequential):
-            # Keras 3.12 would pass the new graph to a constructor that takes only keywords.
-            takes_graph = inspect.getfullargspec(type(model).__init__).varargs
-            graph = (
-                model if takes_graph else keras.Model(model.input, model.output, name=model.name)
-            )
             return keras.models.clone_model(
-                graph,
+                clonable(model),
                 input_tensors=keras.tree.pack_sequence_as(model.input, inputs),
                 clone_function=lambda operation: operation,
                 call_function=self._call_twin,
@@ -178,10 +172,7 @@ class _Surgeon:
         if id(operation) not in self._twins:
             self._twins[id(operation)] = operation, self._twin(operation, args, kwargs)
         twin = self._twins[id(operation)][1]
-        if type(twin) not in _ONE_KERNEL:
-            return twin(*args, **kwargs)
-        # Random values would only be overwritten, and JAX compiles their draw for each new shape.
-        with replaced(twin, "kernel_initializer", keras.initializers.Zeros()):
+        with unfilled(twin):
             return twin(*args, **kwargs)
 
     def _twin(self, operation: Any, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -10,10 +10,13 @@ from keras_iobox._data import to_numpy
 from keras_iobox._graph.flow import Flow, from_end
 from keras_iobox._graph.geometry import GEOMETRIES, describe
 from keras_iobox._graph.plain_rules import check_activation
-from keras_iobox._graph.probes import on_preactivation
 from keras_iobox._graph.readers import Producer, Reader
 from keras_iobox._graph.rules import rule, rule_for
-from keras_iobox._keras_internals.layers import attention_projections, cell_input_kernel
+from keras_iobox._keras_internals.layers import (
+    attention_projections,
+    cell_input_kernel,
+    on_preactivation,
+)
 
 
 @rule(*(layer_class for (layer_class, _), kind in GEOMETRIES.items() if kind.width_key))

@@ -1,7 +1,8 @@
 """The inside of layers and of their graphs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
@@ -19,6 +20,37 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     finally:
         del attributes[name]
         attributes.update(before)
+
+
+def on_call(layer: keras.Layer, wrapper: Callable[..., Any]) -> AbstractContextManager:
+    """Run `wrapper(call, *args, **kwargs)` in place of the layer's `call`."""
+    return replaced(layer, "call", functools.partial(wrapper, layer.call))
+
+
+def on_preactivation(layer: keras.Layer, change: Callable[[Any], Any]) -> AbstractContextManager:
+    """Pass what a stock layer gives to its activation through `change` first."""
+    activation = layer.activation or keras.activations.linear
+    return replaced(layer, "activation", lambda tensor: activation(change(tensor)))
+
+
+def comes_with_keras(class_or_function: Any) -> bool:
+    return str(class_or_function.__module__).startswith("keras.")
+
+
+def op_name(operation: Any) -> str | None:
+    """The name of the private class by which a graph records a call of `keras.ops`."""
+    kind = type(operation)
+    return kind.__name__ if kind.__module__.startswith("keras.src.ops.") else None
+
+
+def op_setting(operation: Any, name: str) -> Any:
+    """An argument of such a call that is not a tensor, as `axis` is, or its default."""
+    return getattr(operation, name)
+
+
+def lora_settings(layer: keras.Layer) -> tuple[int, float] | None:
+    """The arguments of the layer's `enable_lora`, if that was called."""
+    return (layer.lora_rank, layer.lora_alpha) if getattr(layer, "lora_enabled", False) else None
 
 
 def child_layers(layer: keras.Layer) -> list[keras.Layer]:

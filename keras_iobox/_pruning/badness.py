@@ -9,8 +9,9 @@ import numpy as np
 
 from keras_iobox._data import Batch, to_tensors
 from keras_iobox._graph.geometry import as_rows
-from keras_iobox._graph.probes import gradients, inference, on_preactivation, record
+from keras_iobox._graph.probes import gradients, inference, record
 from keras_iobox._graph.units import Group, Units
+from keras_iobox._keras_internals.layers import on_preactivation
 from keras_iobox._methods.badness import badness, paper_output_error
 
 

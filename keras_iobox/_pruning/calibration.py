@@ -12,7 +12,8 @@ import numpy as np
 
 from keras_iobox._data import Batch, fixed_batch_size, rebatch, sample, stream, to_numpy, to_tensors
 from keras_iobox._graph.layers import kernels
-from keras_iobox._graph.probes import inference, largest_activation, on_call, together
+from keras_iobox._graph.probes import inference, largest_activation, together
+from keras_iobox._keras_internals.layers import on_call
 
 _MOST_ROWS = 4096
 _FEWEST_ROWS = 16

@@ -1,3 +1,4 @@
+import architectures as zoo
 import keras
 import numpy as np
 import pytest
@@ -129,3 +130,11 @@ def test_a_unit_that_stays_for_one_pattern_can_keep_others_for_another():
     set_pattern(heads[0], ["0000 1100 0011 0000"])
     set_pattern(heads[1], ["1100 1000 0000 0000"], inputs=[0, 1, 2, 3, 4, 5, 10, 11])
     assert remaining_units(model) == list(range(12))
+
+
+@pytest.mark.parametrize("build", [zoo.transformer, zoo.recurrent, zoo.other_ranks])
+def test_a_copy_draws_no_random_weights(build, monkeypatch):
+    model = build()
+    for initializer in ("GlorotUniform", "Orthogonal", "RandomUniform"):
+        monkeypatch.setattr(getattr(keras.initializers, initializer), "__call__", None)
+    assert_same_weights(whole_copy(model).get_weights(), model.get_weights())

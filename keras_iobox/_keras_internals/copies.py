@@ -1,0 +1,133 @@
+"""What it takes to make a layer, a metric or a compiled model again, beyond its config."""
+
+import copy
+import functools
+import inspect
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import keras
+
+from keras_iobox._keras_internals.layers import comes_with_keras, replaced
+
+Config = dict[str, Any]
+
+
+def custom_objects(owners: Iterable[Any]) -> dict[str, Any]:
+    """The user's own classes, and the functions and objects that their instances were given."""
+    found = {}
+    for owner in owners:
+        for item in (owner, *filter(callable, vars(owner).values())):
+            named = item if hasattr(item, "__name__") else type(item)
+            if getattr(named, "__module__", "builtins") != "builtins" and not comes_with_keras(
+                named
+            ):
+                found[keras.saving.get_registered_name(named)] = named
+    return found
+
+
+def edited_config(layer: keras.Layer, edit: Callable[[Config], Config]) -> AbstractContextManager:
+    """Have the layer's config pass through `edit`, also where another config holds it."""
+    get_config = layer.get_config
+    # Keras adds the constructor's arguments only while `get_config` looks like its own.
+    return replaced(layer, "get_config", functools.wraps(get_config)(lambda: edit(get_config())))
+
+
+def serialized_uncompiled(model: keras.Model) -> AbstractContextManager:
+    """Or else deserializing it would compile the copy, and allocate its optimizer's state."""
+    return replaced(model, "compiled", False)
+
+
+def unbuilt_config(layer: Any) -> Config:
+    """A config that does not fix the width of the layer's inputs."""
+    config = dict(layer.get_config())
+    if isinstance(layer, keras.layers.Bidirectional):
+        for direction in ("layer", "backward_layer"):
+            config[direction].pop("build_config", None)
+    return config
+
+
+def clonable(model: keras.Model) -> keras.Model:
+    """A Functional model or its graph, whichever `clone_model` can take.
+
+    Keras 3.12 would pass the new graph to a constructor that takes only keywords.
+    """
+    takes_graph = inspect.getfullargspec(type(model).__init__).varargs
+    return model if takes_graph else keras.Model(model.input, model.output, name=model.name)
+
+
+@contextmanager
+def zeros_for_random_weights(layers: Iterable[keras.Layer]) -> Iterator[None]:
+    """Have these layers build with zeros where they would draw random values."""
+
+    def add_weight(original: Any, *args: Any, **kwargs: Any) -> keras.Variable:
+        kwargs |= zip(("shape", "initializer", "dtype"), args, strict=False)
+        initializer = keras.initializers.get(kwargs.get("initializer") or "glorot_uniform")
+        if hasattr(initializer, "seed"):
+            kwargs["initializer"] = "zeros"
+        return original(**kwargs)
+
+    with ExitStack() as stack:
+        for layer in layers:
+            patch = functools.partial(add_weight, layer.add_weight)
+            stack.enter_context(replaced(layer, "add_weight", patch))
+            # Attention makes its sublayers only as it builds, and hands them this.
+            if type(layer) is keras.layers.MultiHeadAttention:
+                zeros = keras.initializers.Zeros()
+                stack.enter_context(replaced(layer, "_kernel_initializer", zeros))
+        yield
+
+
+def copy_seeds(layer: keras.Layer, twin: keras.Layer) -> None:
+    for name, seeds in vars(layer).items():
+        if isinstance(seeds, keras.random.SeedGenerator) and hasattr(twin, name):
+            getattr(twin, name).state.assign(keras.ops.convert_to_numpy(seeds.state))
+
+
+def copy_adapted_state(layer: keras.Layer, twin: keras.Layer) -> None:
+    """What `adapt` found and no weight holds. The weights must be copied first."""
+    if hasattr(layer, "save_assets"):
+        if not layer.weights:  # A lookup layer keeps its IDF weights here.
+            store: dict[str, Any] = {}
+            layer.save_own_variables(store)
+            twin.load_own_variables(store)
+        with tempfile.TemporaryDirectory() as folder:
+            layer.save_assets(folder)
+            twin.load_assets(folder)
+    elif hasattr(twin, "finalize_state"):  # Normalization caches its statistics.
+        twin.finalize_state()
+
+
+def fresh_metric(metric: Any) -> Any:
+    """A metric object with its own variables. A custom one's config may lack its settings.
+
+    If two models shared one, the first `evaluate` of the second would start from the other's sums.
+    """
+    if not isinstance(metric, keras.Metric):
+        return metric
+    twin = object.__new__(type(metric))
+    copies: dict[int, Any] = {id(metric): twin}
+    for part in keras.tree.flatten(list(vars(metric).values())):
+        if id(part) in copies:
+            continue
+        if isinstance(part, keras.Variable):
+            settings = {"trainable": False, "aggregation": part.aggregation, "name": part.name}
+            values = keras.ops.convert_to_numpy(part)
+            copies[id(part)] = keras.Variable(values, dtype=part.dtype, **settings)
+        elif isinstance(part, keras.Metric | keras.Layer | keras.losses.Loss):
+            copies[id(part)] = fresh_metric(part)
+    vars(twin).update(copy.deepcopy(vars(metric), copies))
+    twin.reset_state()
+    return twin
+
+
+def copy_compile_attributes(
+    model: keras.Model, twin: keras.Model, fresh_optimizer: Callable[[Any], Any]
+) -> None:
+    """What a class's own `compile` keeps, such as a GAN's loss or a language model's sampler."""
+    for name, value in list(vars(model).items()):
+        if name == "sampler" or not (name.startswith("_") or hasattr(twin, name)):
+            is_optimizer = isinstance(value, keras.optimizers.Optimizer)
+            vars(twin)[name] = fresh_optimizer(value) if is_optimizer else value
