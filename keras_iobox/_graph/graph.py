@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_iobox._keras_internals.layers import as_function, graph_calls, graph_inputs
+from keras_iobox._keras_internals.layers import as_function, graph_calls, graph_inputs, has_mask
 
 # A class that overrides one of these is more than its graph.
 _METHODS = """compile compute_loss compute_metrics evaluate fit predict predict_step test_step
@@ -21,10 +21,11 @@ def is_plain_graph(model: keras.Model) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor of the graph."""
+    """A tensor of the graph. `after_mask` says that it, or one that it comes from, has a mask."""
 
     shape: tuple[int | None, ...]
     dtype: str
+    after_mask: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,18 +87,22 @@ class Graph:
                 lambda leaf: values.get(id(leaf), leaf), (args, kwargs)
             )
             nested = as_function(operation)
-            if nested is not None and (given := entering(nested, args, kwargs)):
+            given = None if nested is None else entering(nested, args, kwargs)
+            if nested is not None and given:
                 entered = [self._enter(*pair) for pair in zip(nested.inputs, given, strict=True)]
                 results = self._unfold(nested, entered)
             else:
-                results = [Value(tensor.shape, tensor.dtype) for tensor in outputs]
-                self.steps.append(Step(operation, args, kwargs, results))
+                results = []
+                step = Step(operation, args, kwargs, results)
+                masked = any(value.after_mask for value in step.inputs)
+                results += [Value(t.shape, t.dtype, masked or has_mask(t)) for t in outputs]
+                self.steps.append(step)
             values.update(zip(map(id, outputs), results, strict=True))
         return [values[id(tensor)] for tensor in function.outputs]
 
     def _enter(self, declared: keras.KerasTensor, given: Value) -> Value:
         entry = self._entries.setdefault(id(declared), Entry(declared.dtype))
-        inside = Value(declared.shape, declared.dtype)
+        inside = Value(declared.shape, declared.dtype, getattr(given, "after_mask", False))
         self.steps.append(Step(entry, (given,), {}, [inside]))
         return inside
 

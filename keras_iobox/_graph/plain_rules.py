@@ -111,15 +111,13 @@ def _spatial(layer: Any, flow: Flow) -> None:
     *_ELEMENTWISE_OPS,
 )
 def _elementwise(operation: Any, flow: Flow) -> None:
-    arguments = {key: value for key, value in flow.step.kwargs.items() if key != "mask"}
-    operands = (flow.step.args, arguments)
-    leaves = [
-        leaf for leaf in keras.tree.flatten(operands) if np.ndim(leaf) or hasattr(leaf, "shape")
-    ]
+    is_layer = isinstance(operation, keras.Layer)
+    operands = [*flow.step.args, *flow.step.kwargs.values()]
+    leaves = [leaf for leaf in keras.tree.flatten(operands) if hasattr(leaf, "shape")]
     values = [leaf for leaf in leaves if isinstance(leaf, Value)]
-    if not isinstance(operation, keras.Layer):
+    if not is_layer:
         # An op can take an array as a list, or keep one as a setting, as Clip does its bounds.
-        settings = [*flow.step.args, *arguments.values(), *operation.get_config().values()]
+        settings = [*operands, *operation.get_config().values()]
         if any(isinstance(setting, list | tuple | dict) for setting in settings):
             return
         leaves += [setting for setting in settings if hasattr(setting, "shape")]
@@ -132,8 +130,8 @@ def _elementwise(operation: Any, flow: Flow) -> None:
         return
     slots, axis = wide[0]
     # Under a mask, a merge layer leaves out the padded positions of an input.
-    masks = keras.tree.flatten(flow.step.kwargs.get("mask"))
-    constant = np.full(len(slots), all(mask is None for mask in masks))
+    masked = is_layer and any(value.after_mask for value in values)
+    constant = np.full(len(slots), not masked)
     for leaf in leaves:
         spans = len(leaf.shape) >= -axis and leaf.shape[axis] != 1
         if isinstance(leaf, Value) and spans:
@@ -148,7 +146,7 @@ def _elementwise(operation: Any, flow: Flow) -> None:
             flow.pin(slots, f"{flow.label} has a constant for each channel")
     # Merge layers line up tensors of different ranks in their own way, unlike NumPy.
     uneven = any(len(value.shape) != len(shape) for value in values)
-    if uneven and isinstance(operation, keras.Layer) and axis != -1:
+    if uneven and is_layer and axis != -1:
         for channels in tracked:
             flow.pin(channels.slots, f"{flow.label} joins tensors of different ranks")
     flow.output(flow.remark(slots, constant), axis)

@@ -107,6 +107,10 @@ def untrack(layer: keras.Layer, variable: keras.Variable) -> None:
     layer._untrack_variable(variable)
 
 
+def has_mask(tensor: Any) -> bool:
+    return masking.get_keras_mask(tensor) is not None
+
+
 def with_mask_of(source: Any, tensor: Any) -> Any:
     """`tensor`, carrying the mask of `source` to losses and metrics."""
     if (mask := masking.get_keras_mask(source)) is not None:

@@ -248,6 +248,13 @@ def test_a_constant_unit_under_a_mask_stays():
     assert predict(iobox.remove_dead_units(model), x) == pytest.approx(predict(model, x), abs=1e-5)
 
 
+def test_a_constant_unit_stays_under_a_mask_that_random_inputs_do_not_set():
+    masked = layers.Masking(-9.0)(steps := keras.Input((2, 8)))
+    gated = layers.Multiply()([with_constant_units(8, 2.0, 8)(masked) for _ in range(2)])
+    model, x = keras.Model(steps, layers.Dense(3)(gated)), np.full((1, 2, 8), -9, "float32")
+    assert predict(iobox.remove_dead_units(model), x) == pytest.approx(predict(model, x), abs=1e-5)
+
+
 @pytest.mark.skipif(
     "renorm" not in layers.BatchNormalization().get_config(), reason="this Keras has no renorm"
 )

@@ -15,6 +15,7 @@ from keras_iobox._keras_internals.layers import (
     comes_with_keras,
     graph_calls,
     graph_inputs,
+    has_mask,
     lora_settings,
     on_call,
     on_preactivation,
@@ -100,6 +101,11 @@ def test_the_names_and_settings_of_ops(apply, name, settings):
 def test_each_elementwise_op_has_a_class_of_that_name():
     modules = (keras.src.ops.core, keras.src.ops.math, keras.src.ops.nn, keras.src.ops.numpy)
     assert [n for n in _ELEMENTWISE_OPS if not any(hasattr(m, n) for m in modules)] == []
+
+
+def test_a_tensor_of_a_graph_knows_its_mask():
+    assert not has_mask(x := keras.Input((3, 2)))
+    assert has_mask(layers.Masking()(x))
 
 
 def test_inputs_take_the_order_and_dtypes_of_the_graph():
