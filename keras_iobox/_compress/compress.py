@@ -1,4 +1,4 @@
-"""The public function: its checks, and the order of the search."""
+"""The public function: its checks, and what the search needs."""
 
 import math
 from typing import Any, Literal
@@ -7,21 +7,26 @@ import keras
 import numpy as np
 
 from keras_iobox._arguments import check_between, check_choice, check_integer
+from keras_iobox._compress.budgets import Budget, QualityBudget, SizeBudget
 from keras_iobox._compress.data import Data, prepare
 from keras_iobox._compress.evaluator import Evaluator
 from keras_iobox._compress.metrics import checked_readings
 from keras_iobox._compress.result import Compression, conclude
 from keras_iobox._compress.rows import Rows, reset_states
-from keras_iobox._compress.search import Search, can_shrink, sort_kernels
+from keras_iobox._compress.search import search
+from keras_iobox._compress.target import IOBoxTarget
 from keras_iobox._compress.trials import Trials
-from keras_iobox._compress.widths import Widths
-from keras_iobox._data import has_call
+from keras_iobox._compress.variables import sort_kernels
+from keras_iobox._data import Batch, has_call
 from keras_iobox._graph.equivalence import difference
 from keras_iobox._graph.layers import non_finite
 from keras_iobox._graph.surgery import check_built, narrow_copy
 from keras_iobox._pruning.calibration import Calibration
 
-_FEWEST_EPOCHS, _MOST_EPOCHS, _ENOUGH_STEPS = 10, 100, 2000
+# By default a run has enough steps for the weights to settle on their grids, within these epochs.
+_ENOUGH_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 2000, 10, 100
+# Checks before the search need only a few rows.
+_ROWS_TO_CHECK = 4
 
 
 def compress(
@@ -73,16 +78,18 @@ def compress(
     ```
     """
     _check_model(model)
-    _check_budget(max_drop, max_bytes)
+    budget = _checked_budget(max_drop, max_bytes)
     check_choice("mode", mode, ("auto", "min", "max"))
     check_choice("verbose", verbose, (0, 1, 2))
     if epochs is not None:
         check_integer("epochs", epochs, 0)
     skipped = _check_weights(model)
+
     start = narrow_copy(model)
-    data = prepare(start, train_data, validation_data, fit_options, withhold=max_bytes is None)
+    withhold = isinstance(budget, QualityBudget)
+    data = prepare(start, train_data, validation_data, fit_options, withhold)
     calibration = Calibration(start, data.train, False, np.random.default_rng(0), "train_data")
-    inputs = calibration.limits.batches(calibration.batches[:1], 4)[0].x
+    inputs = _few_rows(calibration).x
     _check_copy(model, start, inputs)
     reset_states(start)
     if epochs is None:
@@ -90,10 +97,11 @@ def compress(
 
     labelled = _check_labels(start, data, calibration, monitor, trains=epochs > 0)
     evaluator = Evaluator(start, data, labelled, monitor, mode, max_drop)
-    trials, notes = Trials(evaluator, max_bytes, verbose), []
+    trials = Trials(IOBoxTarget(), evaluator, budget, verbose)
     trials.add("original", start)
+    notes = []
     try:
-        _search(start, data, calibration, trials, epochs)
+        search(start, data, calibration, trials, epochs)
     except (Exception, KeyboardInterrupt) as error:
         if len(trials.all) == 1:
             raise
@@ -101,17 +109,8 @@ def compress(
     return conclude(model, trials, inputs, skipped, notes)
 
 
-def _search(
-    model: keras.Model, data: Data, calibration: Calibration, trials: Trials, epochs: int
-) -> None:
-    if trials.best.within_budget and not can_shrink(model, trials.best.bytes):
-        return
-    search = Search(Widths(model, data.train), data, calibration, trials)
-    search.by_rounding(thorough=epochs == 0)
-    if epochs:
-        search.by_fine_tuning(epochs)
-        if trials.best.method != "fine-tuned":  # Tuning did not pay, as when the model overfits.
-            search.by_rounding(thorough=True)
+def _few_rows(calibration: Calibration) -> Batch:
+    return calibration.limits.batches(calibration.batches[:1], _ROWS_TO_CHECK)[0]
 
 
 def _check_model(model: keras.Model) -> None:
@@ -123,16 +122,18 @@ def _check_model(model: keras.Model) -> None:
     check_built(model)
 
 
-def _check_budget(max_drop: float | None, max_bytes: int | None) -> None:
+def _checked_budget(max_drop: float | None, max_bytes: int | None) -> Budget:
     if max_drop is not None and max_bytes is not None:
         raise ValueError(
             "Pass either `max_drop` or `max_bytes`: one is the budget, and the other is what gets "
             f"minimised. Received: max_drop={max_drop!r}, max_bytes={max_bytes!r}"
         )
-    if max_drop is not None:
-        check_between("max_drop", max_drop, 0, math.inf)
     if max_bytes is not None:
         check_integer("max_bytes", max_bytes, 1)
+        return SizeBudget(max_bytes)
+    if max_drop is not None:
+        check_between("max_drop", max_drop, 0, math.inf)
+    return QualityBudget()
 
 
 def _check_weights(model: keras.Model) -> dict[str, str]:
@@ -172,7 +173,6 @@ def _check_labels(
             "Call `compile(loss=..., metrics=...)` and pass `(x, y)`, or pass `epochs=0`."
         )
     if trains:
-        first = calibration.limits.batches(calibration.batches[:1], 4)[0]
-        for batch in (first, *calibration.gaps):
+        for batch in (_few_rows(calibration), *calibration.gaps):
             checked_readings(model, Rows([batch]), "train_data")
     return labelled

@@ -1,6 +1,7 @@
 """Judging a model against the original: what each guarded metric will lose on new rows."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import keras
@@ -21,6 +22,11 @@ class Finding(NamedTuple):
     guard: Guard
     score: float
     drop: Estimate
+
+    @property
+    def validation_drop(self) -> float:
+        drop = self.guard.sign * (self.guard.baseline - self.score)
+        return drop if math.isfinite(drop) else math.inf
 
     def spent_at(self, errors: float) -> float:
         """The expected drop plus that many standard errors, as a share of the budget."""
@@ -43,6 +49,30 @@ class Assessment(NamedTuple):
     findings: list[Finding]
     monitored: Finding
     metrics: dict[str, float]
+
+    def risk(self, margin: float) -> float:
+        """The largest finding's, if each expected drop must pass by `margin` standard errors."""
+        return max(max(finding.risk, finding.spent_at(margin)) for finding in self.findings)
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """What is known of one model that the search made."""
+
+    method: str
+    parameters: int
+    bytes: int
+    assessment: Assessment
+    within_budget: bool
+
+    @property
+    def worst(self) -> Finding:
+        """The metric that has spent the largest share of its budget."""
+        return max(self.assessment.findings, key=lambda finding: finding.spent)
+
+    @property
+    def riskiest(self) -> Finding:
+        return max(self.assessment.findings, key=lambda finding: finding.risk)
 
 
 class Evaluator:

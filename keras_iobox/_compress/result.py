@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from keras_iobox._compress.evaluator import Finding
-from keras_iobox._compress.trials import Trial, Trials, validation_drop
+from keras_iobox._compress.budgets import SizeBudget
+from keras_iobox._compress.evaluator import Finding, Trial
+from keras_iobox._compress.trials import Trials
 from keras_iobox._graph.copying import compile_like
 from keras_iobox._graph.layers import kernels
 from keras_iobox._report import Report, side_by_side
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _INTERVAL_ERRORS = 1.96  # 95% of a Gaussian.
+# Kernels that were left alone explain a small saving if they hold this share of the weights.
+_MOSTLY_SKIPPED = 0.5
 # Saving less than this share of the file, or losing more than this share of a metric's gain over
 # a constant prediction, calls for a warning.
 _LITTLE_SAVED, _MUCH_LOST = 0.1, 0.25
@@ -69,24 +72,45 @@ class BudgetError(ValueError):
 def conclude(
     model: keras.Model, trials: Trials, inputs: Any, skipped: dict[str, str], notes: list[str]
 ) -> Compression:
-    """The result for the user's `model`. `inputs` give the report its shapes."""
+    """The result for the user's `model`. `notes` say what cut the search short, if anything did."""
+    budget = trials.budget
+    if isinstance(budget, SizeBudget):
+        if not trials.best.within_budget:
+            raise _budget_error(_result(model, trials, inputs, skipped, notes), budget.max_bytes)
+        notes = [*notes, *_what_was_lost(trials.best, budget.max_bytes)]
+    elif not notes:
+        notes = _why_little_was_saved(model, trials, skipped)
+
+    result = _result(model, trials, inputs, skipped, notes)
+    for note in result.notes:
+        warnings.warn(note, stacklevel=3)
+    if trials.verbose:
+        print(f"Kept {_summary(result)}.")
+        if len(result.metrics) > 1:
+            print(result.metrics.to_string(float_format="{:.4g}".format))
+        if skipped:
+            print(f"Left {len(skipped)} kernels alone; `skipped` says why.")
+    return result
+
+
+def _result(
+    model: keras.Model, trials: Trials, inputs: Any, skipped: dict[str, str], notes: list[str]
+) -> Compression:
+    """`inputs` give the report its shapes."""
     import pandas as pd
 
-    best, small, original = trials.best, trials.best_model(), trials.all[0]
+    best, small = trials.best, trials.best_model()
     if model.compiled:
         compile_like(small, model)
-    if trials.max_bytes is None:
-        notes = [*notes, *_why_little_was_saved(model, trials, skipped, bool(notes))]
-    elif best.within_budget:
-        notes = [*notes, *_what_was_lost(best, trials.max_bytes)]
     try:
-        metrics = [trial.assessment.metrics for trial in (original, best)]
+        metrics = [trials.original.assessment.metrics, best.assessment.metrics]
         report = side_by_side(model, small, metrics, inputs)
     except (Exception, KeyboardInterrupt) as error:  # The model matters more than its report.
-        report, notes = None, [*notes, f"The result has no report, because of {error!r}."]
+        report = None
+        notes = [*notes, f"The result has no report, because of {error!r}."]
 
     monitored, findings = best.assessment.monitored, best.assessment.findings
-    result = Compression(
+    return Compression(
         model=small,
         bytes=best.bytes,
         monitor=trials.evaluator.monitor,
@@ -100,23 +124,16 @@ def conclude(
         skipped=skipped,
         notes=tuple(notes),
     )
-    if not best.within_budget:
-        left = "".join(f"\n  Left alone: {name}: {reason}" for name, reason in skipped.items())
-        failure = BudgetError(
-            f"No model fits in max_bytes={trials.max_bytes:,}. The closest has {_summary(result)}. "
-            f"It is this error's `closest`. Allow more bytes. {' '.join(notes)}{left}"
-        )
-        failure.closest = result
-        raise failure
-    for note in notes:
-        warnings.warn(note, stacklevel=3)
-    if trials.verbose:
-        print(f"Kept {_summary(result)}.")
-        if len(findings) > 1:
-            print(result.metrics.to_string(float_format="{:.4g}".format))
-        if skipped:
-            print(f"Left {len(skipped)} kernels alone; `skipped` says why.")
-    return result
+
+
+def _budget_error(closest: Compression, max_bytes: int) -> BudgetError:
+    left = "".join(f"\n  Left alone: {name}: {why}" for name, why in closest.skipped.items())
+    error = BudgetError(
+        f"No model fits in max_bytes={max_bytes:,}. The closest has {_summary(closest)}. "
+        f"It is this error's `closest`. Allow more bytes. {' '.join(closest.notes)}{left}"
+    )
+    error.closest = closest
+    return error
 
 
 def _interval(finding: Finding) -> tuple[float, float]:
@@ -136,7 +153,7 @@ def _trial_row(trial: Trial) -> dict[str, Any]:
         "parameters": trial.parameters,
         "bytes": trial.bytes,
         "score": trial.assessment.monitored.score,
-        "drop": validation_drop(trial.assessment.monitored),
+        "drop": trial.assessment.monitored.validation_drop,
         "worst": trial.worst.guard.metric,
         "spent": trial.worst.spent,
         "within_budget": trial.within_budget,
@@ -152,23 +169,22 @@ def _summary(result: Compression) -> str:
     )
 
 
-def _why_little_was_saved(
-    model: keras.Model, trials: Trials, skipped: dict[str, str], cut_short: bool
-) -> list[str]:
-    original, best = trials.all[0], trials.best
-    if best.bytes < (1 - _LITTLE_SAVED) * original.bytes or cut_short:
+def _why_little_was_saved(model: keras.Model, trials: Trials, skipped: dict[str, str]) -> list[str]:
+    original, best = trials.original, trials.best
+    smaller = [trial for trial in trials.all if trial.bytes < (1 - _LITTLE_SAVED) * original.bytes]
+    if best in smaller:
         return []
     saved = f"`compress` saved only {original.bytes - best.bytes:,} of {original.bytes:,} bytes"
     sizes = {kernel.name: kernel.variable.shape for kernel in kernels(model)}
     left = {name: math.prod(sizes[name]) for name in skipped}
-    if (share := sum(left.values()) / original.parameters) > 0.5:
+    share = sum(left.values()) / original.parameters
+    if share > _MOSTLY_SKIPPED:
         largest = max(left, key=lambda name: left[name])
         return [
             f"{saved}, because {share:.0%} of the weights are in kernels that it must leave alone, "
             f"such as {largest}: {skipped[largest]}. To compress a frozen layer, set its "
             "`trainable = True`."
         ]
-    smaller = [trial for trial in trials.all if trial.bytes < (1 - _LITTLE_SAVED) * original.bytes]
     if not smaller:
         return [f"{saved}, because the file holds little but its architecture and assets."]
     closest = min(smaller, key=lambda trial: trial.riskiest.risk).riskiest

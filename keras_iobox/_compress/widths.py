@@ -1,12 +1,12 @@
 """Ever narrower copies of a model."""
 
 import bisect
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from keras_iobox._data import to_numpy
+from keras_iobox._compress.variables import assigned
 from keras_iobox._graph.surgery import is_plain_graph, narrow_copy
 from keras_iobox._pruning.eligible import NothingToPrune
 from keras_iobox._pruning.pruner import Pruner, Recipe
@@ -14,16 +14,30 @@ from keras_iobox._pruning.refit import Changes
 from keras_iobox._pruning.settings import Budget
 from keras_iobox._training.hold import constrained
 
-# Each rung keeps this share of the removable parameters of the one before.
-_RATIO, _RUNGS = 0.75, 18
+# The steps from one width index to the next.
+WIDER, NARROWER = -1, 1
+# For a file of a given size, the best width leaves each weight between this many bits.
+FEW_BITS, MANY_BITS = 0.7, 1.25
+# Each width keeps three quarters of the removable parameters of the one before, so the last of
+# this many keeps under a hundredth.
+_SHARE_KEPT, _MOST_WIDTHS = 0.75, 18
+# Fine-tuning wins back what narrowing lost, if the outputs have moved by at most this distance.
+_RECOVERABLE_DISTANCE = 0.4
+
+
+class _Refit(NamedTuple):
+    """New weights, in which the removed units are dead, and how far they move the outputs."""
+
+    changes: Changes
+    distance: float
 
 
 class Widths:
-    """A ladder from `model`, at rung 0, down to one unit a layer. Least squares picks the units."""
+    """Index 0 is `model` at its full width. Least squares picks the units that the others lack."""
 
     def __init__(self, model: keras.Model, data: Any) -> None:
         self.model = model
-        self._refits: dict[int, tuple[Changes, float]] = {0: ({}, 0.0)}
+        self._refits = {0: _Refit({}, 0.0)}
         self._removed: list[np.ndarray] = []
         self._parameters = [float(model.count_params())]
         if not is_plain_graph(model):
@@ -33,32 +47,35 @@ class Widths:
             self._pruner = Pruner(model, data, recipe)
         except NothingToPrune:
             return
-        self._removed, self._parameters = self._pruner.ladder(_RATIO ** np.arange(_RUNGS))
+        shares = _SHARE_KEPT ** np.arange(_MOST_WIDTHS)
+        self._removed, self._parameters = self._pruner.ladder(shares)
 
     def __len__(self) -> int:
         return len(self._parameters)
 
-    def _refit(self, rung: int) -> tuple[Changes, float]:
-        if rung not in self._refits:
-            changes = self._pruner.changes(self._removed[rung])
-            self._refits[rung] = changes, self._pruner.distance(changes)
-        return self._refits[rung]
+    def narrowest_within(self, distance: float, among: int | None = None) -> int:
+        """The last index, of all or of the first `among`, that moves the outputs no further."""
+        indices = range(among or len(self))
+        return bisect.bisect(indices, distance, 1, key=lambda i: self._refit(i).distance) - 1
 
-    def narrowest(self, parameters: float, distance: float) -> int:
-        """The last rung with that many parameters, whose outputs stay within `distance`."""
-        last = max(sum(count >= parameters for count in self._parameters) - 1, 0)
-        if parameters and self._refit(last)[1] <= distance:
-            return last
-        rungs = range(last + 1)
-        return bisect.bisect(rungs, False, 1, key=lambda r: self._refit(r)[1] > distance) - 1
+    def for_size(self, size: float, bits_per_weight: float) -> int:
+        """The last index with enough weights to fill `size` bytes, from which tuning recovers."""
+        weights = 8 * size / bits_per_weight
+        large_enough = max(sum(count >= weights for count in self._parameters), 1)
+        if self._refit(large_enough - 1).distance <= _RECOVERABLE_DISTANCE:
+            return large_enough - 1
+        return self.narrowest_within(_RECOVERABLE_DISTANCE, among=large_enough)
 
-    def build(self, rung: int) -> keras.Model:
-        changes = self._refit(rung)[0].values()
-        originals = [(variable, to_numpy(variable)) for variable, _ in changes]
-        for variable, values in changes:
-            variable.assign(constrained(variable, values) if variable.constraint else values)
-        try:
+    def build(self, index: int) -> keras.Model:
+        changes = [
+            (variable, constrained(variable, values) if variable.constraint else values)
+            for variable, values in self._refit(index).changes.values()
+        ]
+        with assigned(changes):
             return narrow_copy(self.model)
-        finally:
-            for variable, values in originals:
-                variable.assign(values)
+
+    def _refit(self, index: int) -> _Refit:
+        if index not in self._refits:
+            changes = self._pruner.changes(self._removed[index])
+            self._refits[index] = _Refit(changes, self._pruner.distance(changes))
+        return self._refits[index]

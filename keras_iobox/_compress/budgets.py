@@ -1,0 +1,106 @@
+"""The two kinds of budget. One limits the file's size, and the other what the metrics lose."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from keras_iobox._compress.evaluator import Assessment, Trial
+from keras_iobox._compress.widths import MANY_BITS, NARROWER, WIDER, Widths
+
+# Files that differ by less than this factor are of one size, and the most faithful is kept.
+_ONE_SIZE = 1.02
+# With no training to follow, narrowing may use a part of the default budget for distance, 0.1.
+_NARROWING_DISTANCE = 0.06
+# Metrics are float32, so a drop of exactly the budget may come out above it, by this share of
+# the metric.
+_FLOAT32_SLACK = 2e-7
+
+
+def is_no_larger(size: float, other: float) -> bool:
+    """Whether a file of `size` bytes is smaller than one of `other`, or larger by a trifle."""
+    return size <= _ONE_SIZE * other
+
+
+class Rank(NamedTuple):
+    """Lower is better, field by field."""
+
+    outside_budget: bool
+    objective: float
+    tie_break: float
+
+
+def _rank_by_size(trial: Trial) -> Rank:
+    return Rank(not trial.within_budget, trial.bytes, trial.worst.spent)
+
+
+def _are_of_one_size(first: Trial, other: Trial) -> bool:
+    return other.within_budget == first.within_budget and is_no_larger(other.bytes, first.bytes)
+
+
+class QualityBudget:
+    """The smallest file that keeps each metric within its guard."""
+
+    # The change of width that brings a model nearer to meeting the budget.
+    easier_width = WIDER
+
+    def fits(self, size: int) -> bool:
+        return True
+
+    def is_met(self, size: int, assessment: Assessment, margin: float) -> bool:
+        """Each expected drop must pass by `margin` standard errors."""
+        monitored = assessment.monitored
+        slack = _FLOAT32_SLACK * abs(monitored.guard.baseline)
+        passes_validation = monitored.validation_drop <= monitored.guard.allowed + slack
+        return passes_validation and assessment.risk(margin) <= 1
+
+    def calls_for_smaller(self, trial: Trial) -> bool:
+        """Whether the best model at this trial's width is smaller than the trial's."""
+        return trial.within_budget
+
+    def rank(self, trial: Trial) -> Rank:
+        return _rank_by_size(trial)
+
+    def is_near_tie(self, first: Trial, other: Trial) -> bool:
+        """Whether `other` ranks so little behind `first` that faithfulness should decide."""
+        return _are_of_one_size(first, other)
+
+    def first_width(self, widths: Widths) -> int:
+        """The index at which rounding starts."""
+        return widths.narrowest_within(_NARROWING_DISTANCE)
+
+    def why_not_met(self, trial: Trial) -> str:
+        return f"outside the budget for {trial.riskiest.guard.metric}"
+
+
+@dataclass(frozen=True)
+class SizeBudget:
+    """The best model in at most `max_bytes`. Its methods mean what `QualityBudget`'s do."""
+
+    max_bytes: int
+    easier_width = NARROWER
+
+    def fits(self, size: int) -> bool:
+        return size <= self.max_bytes
+
+    def is_met(self, size: int, assessment: Assessment, margin: float) -> bool:
+        return self.fits(size) and assessment.risk(margin) < math.inf
+
+    def calls_for_smaller(self, trial: Trial) -> bool:
+        return not trial.within_budget
+
+    def rank(self, trial: Trial) -> Rank:
+        if trial.within_budget:
+            return Rank(False, trial.worst.spent, trial.bytes)
+        return _rank_by_size(trial)
+
+    def is_near_tie(self, first: Trial, other: Trial) -> bool:
+        return not first.within_budget and _are_of_one_size(first, other)
+
+    def first_width(self, widths: Widths) -> int:
+        return widths.for_size(self.max_bytes, MANY_BITS)
+
+    def why_not_met(self, trial: Trial) -> str:
+        return "outside the budget"
+
+
+Budget = QualityBudget | SizeBudget

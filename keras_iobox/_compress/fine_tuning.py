@@ -1,0 +1,179 @@
+"""One fine-tuning run: a model of a given width, trained to a file of a given size."""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_iobox._compress.data import Data
+from keras_iobox._compress.evaluator import Trial
+from keras_iobox._compress.guards import Guard
+from keras_iobox._compress.rounder import Rounder, vectors
+from keras_iobox._compress.rows import method, reset_states
+from keras_iobox._compress.trials import Trials
+from keras_iobox._compress.variables import usable_kernels
+from keras_iobox._compress.widths import Widths
+from keras_iobox._data import to_numpy, unpack
+from keras_iobox._graph.copying import compile_like
+from keras_iobox._graph.surgery import narrow_copy
+from keras_iobox._methods.rate import rms
+from keras_iobox._pruning.calibration import Calibration
+from keras_iobox._training.rate_aware import RateAware
+
+FINE_TUNED = "fine-tuned"
+
+# A run aims at this share of its size, since the file's size is known only roughly beforehand.
+_AIM = 0.997
+# Bits for each weight. Fewer leave nothing of the kernels, and more gain nothing.
+_FEWEST_BITS, _MOST_BITS = 0.005, 5
+
+# Limits on the learning rate, as shares of a grid's step: less hardly moves a weight to another
+# level, and more scrambles the weights.
+_MIN_STEP_SHARE, _MAX_STEP_SHARE = 0.007, 0.08
+# The learning rate rises for one step in this many, while Adam's moments are still poor.
+_STEPS_PER_WARMUP_STEP = 50
+# A long memory averages out the noise of rounding, but a fit must last this many memories.
+_MEMORIES_PER_FIT = 100
+_MIN_MOMENTUM, _MAX_MOMENTUM = 0.9, 0.97
+
+# Biases and scales are few, so rounding them may add only a small squared error to the outputs:
+# at most this, and at most that share of the error which the rounding search found affordable.
+_MOST_VECTOR_ERROR, _VECTOR_ERROR_SHARE = 1e-3, 0.25
+# Factors on that error for a file that does not fit. Each saves about a bit an entry more.
+_COARSER_VECTORS = (4, 16, 64)
+
+
+class _Start(NamedTuple):
+    """One width before any training: its usable kernels' weights, and the rest of its file."""
+
+    weight_count: int
+    weight_rms: float
+    size_beside_kernels: float
+
+
+class FineTuner:
+    """Adds fine-tuned models to `trials`. `rounding_error` is `RoundingSearch.error`."""
+
+    def __init__(
+        self,
+        widths: Widths,
+        data: Data,
+        calibration: Calibration,
+        trials: Trials,
+        epochs: int,
+        rounding_error: float,
+    ) -> None:
+        self._widths, self._data, self._calibration = widths, data, calibration
+        self._trials, self._target = trials, trials.target
+        self._epochs, self._steps = epochs, epochs * data.steps
+        self._vector_error = min(_MOST_VECTOR_ERROR, _VECTOR_ERROR_SHARE * rounding_error)
+        self._starts: dict[int, _Start] = {}
+        # The bytes by which earlier runs overshot, which later ones leave free.
+        self._overshoot = 0.0
+
+    def size_beside_kernels(self, index: int) -> float:
+        return self._start(index).size_beside_kernels
+
+    def tune(self, index: int, size: float, learning_rate_scale: float) -> Trial | None:
+        """None if `size` leaves nothing for the kernels at that width, or if training diverges."""
+        start = self._start(index)
+        kernel_bytes = _AIM * size - start.size_beside_kernels - self._overshoot
+        bits = min(8 * kernel_bytes / start.weight_count, _MOST_BITS)
+        if bits < _FEWEST_BITS:
+            return None
+
+        model = self._widths.build(index)
+        learning_rate = peak_learning_rate(start.weight_rms, bits, self._steps)
+        if not self._fit(model, bits, learning_rate_scale * learning_rate):
+            return None
+        reset_states(model)
+        model = narrow_copy(model)  # Training leaves units whose weights are all zero.
+        compile_like(model, self._widths.model)
+
+        rounder = Rounder(model, [], vectors(model), self._calibration)
+        multiplier = self._vector_error / max(rounder.count, 1)
+        rounder.round(multiplier)
+        reached = self._target.size(model)
+        if reached > size and bits < _MOST_BITS:
+            self._overshoot += reached - _AIM * size
+        for factor in _COARSER_VECTORS:
+            if self._trials.budget.fits(reached):
+                break
+            rounder.round(factor * multiplier)
+            reached = self._target.size(model)
+        return self._trials.add(FINE_TUNED, model)
+
+    def _start(self, index: int) -> _Start:
+        if index not in self._starts:
+            model = self._widths.build(index)
+            weights = np.concatenate([to_numpy(k.variable).ravel() for k in usable_kernels(model)])
+            beside = self._target.size_beside_kernels(model)
+            self._starts[index] = _Start(len(weights), rms(weights), beside)
+        return self._starts[index]
+
+    def _fit(self, model: keras.Model, bits: float, learning_rate: float) -> bool:
+        """Train `model` down to `bits` for each weight. Whether that ended with a finite loss."""
+        loss_weights = balanced_loss_weights(model, self._trials.evaluator.guards)
+        compile_like(model, model, optimizer=_adam(learning_rate, self._steps), **loss_weights)
+        owners = {id(kernel.place.owner) for kernel in usable_kernels(model)}
+        stage = RateAware(
+            bits,
+            layers=lambda layer: id(layer) in owners,
+            start_from_epoch=0,
+            end_epoch=self._epochs / 2,
+        )
+        callbacks = [stage, keras.callbacks.TerminateOnNaN()]
+        if self._trials.verbose == 1:
+            callbacks.append(_progress_bar(self._epochs))
+        x, y, sample_weight = unpack(self._data.train)
+        options = {"sample_weight": sample_weight, "verbose": 0, **self._data.fit_options}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The loss is not finite")
+            fit = method(model, "fit")
+            history = fit(x, y, epochs=self._epochs, callbacks=callbacks, **options).history
+        return stage.result is not None and bool(np.isfinite(history.get("loss", 0)).all())
+
+
+def peak_learning_rate(weight_rms: float, bits: float, steps: int) -> float:
+    """High enough that a random walk of `steps` updates crosses about two grid steps.
+
+    A grid's step is about the weights' rms at up to one bit a weight, and halves with each
+    further bit.
+    """
+    step_in_rms = 2 ** (1 - max(bits, 1))
+    share = min(max(2 / math.sqrt(steps), _MIN_STEP_SHARE), _MAX_STEP_SHARE)
+    return share * weight_rms * step_in_rms
+
+
+def _adam(learning_rate: float, steps: int) -> keras.optimizers.Adam:
+    """With a cosine schedule. Its memory is 1 / (1 - momentum) steps."""
+    warmup = steps // _STEPS_PER_WARMUP_STEP
+    schedule = keras.optimizers.schedules.CosineDecay(
+        0.0, steps - warmup, warmup_target=learning_rate, warmup_steps=warmup
+    )
+    momentum = min(max(1 - _MEMORIES_PER_FIT / steps, _MIN_MOMENTUM), _MAX_MOMENTUM)
+    return keras.optimizers.Adam(schedule, momentum)
+
+
+def _progress_bar(epochs: int) -> keras.callbacks.Callback:
+    bar = keras.utils.Progbar(epochs, unit_name="epoch")
+    return keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: bar.update(epoch + 1))
+
+
+def balanced_loss_weights(model: keras.Model, guards: list[Guard]) -> dict[str, Any]:
+    """The `compile` argument under which each output's loss counts by the share of its budget.
+
+    w_i = c / allowed_i, where c makes sum_i w_i gain_i the total loss's gain, so that regularizers
+    keep their strength. Empty unless there are several outputs, each with a loss that gains.
+    """
+    by_output = {g.output: g for g in guards if g.metric == f"{g.output}_loss" and g.gain > 0}
+    total_gain = next((guard.gain for guard in guards if guard.metric == "loss"), math.nan)
+    is_named = isinstance(model.loss, dict)
+    names = list(model.loss) if is_named else getattr(model, "output_names", None) or []
+    if len(names) < 2 or set(names) != set(by_output) or not total_gain > 0:
+        return {}
+    scale = total_gain / sum(guard.gain / guard.allowed for guard in by_output.values())
+    weights = {name: scale / by_output[name].allowed for name in names}
+    return {"loss_weights": weights if is_named else list(weights.values())}

@@ -1,0 +1,130 @@
+"""The search with no training: over widths, and at each width over how coarsely to round."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+
+import keras
+
+from keras_iobox._compress.budgets import is_no_larger
+from keras_iobox._compress.evaluator import Trial
+from keras_iobox._compress.rounder import Rounder, vectors
+from keras_iobox._compress.trials import Trials
+from keras_iobox._compress.variables import usable_kernels
+from keras_iobox._compress.widths import NARROWER, WIDER, Widths
+from keras_iobox._methods.bisection import find_flip
+from keras_iobox._pruning.calibration import Calibration
+
+# The square of the default budget for distance.
+_FIRST_ERROR = 0.01
+# Four times the error doubles each grid's step, which saves about a bit a weight.
+_ERROR_FACTOR = 4
+# The most steps of that factor to take. Ten bits either way span all useful grids. But where
+# narrowing may have used up the budget, finer grids soon stop helping.
+_FULL_REACH, _SHORT_REACH = 10, 4
+# Bisections of the last such step. Five leave a thirtieth of a bit a weight.
+_ROUGH_HALVINGS, _THOROUGH_HALVINGS = 1, 5
+# A model of up to this many parameters has noisy sizes and cheap trials. So it is searched in both
+# directions, and has the patience to go on past a width that gains nothing.
+_SMALL_MODEL, _SMALL_MODEL_PATIENCE = 100_000, 1
+# Dozens of nearly equal models are tried, and the smallest that passes has usually been lucky.
+# So each must pass by this many standard errors.
+_MARGIN_FOR_LUCK = 0.5
+
+
+class RoundingSearch:
+    """An *error* is the squared distance by which rounding is meant to move the outputs.
+
+    Over the number of weights, it is the Lagrange multiplier at which `Rounder` trades error for
+    bits. A larger error gives coarser grids and a smaller file.
+
+    Attributes:
+        error: The last one that was found at the edge of the budget. The next width starts there.
+    """
+
+    def __init__(self, widths: Widths, calibration: Calibration, trials: Trials) -> None:
+        self._widths, self._calibration, self._trials = widths, calibration, trials
+        self._budget = trials.budget
+        self._tried: dict[int, dict[float, Trial]] = defaultdict(dict)  # By width index and error.
+        self.error = _FIRST_ERROR
+
+    def roughly(self) -> None:
+        """One width, and then the full width too if narrowing may have broken the budget."""
+        index = self._budget.first_width(self._widths)
+        best = self._best_at(index, _ROUGH_HALVINGS)
+        if not best.within_budget and self._spends_budget(index):
+            self._best_at(0, _ROUGH_HALVINGS)
+
+    def thoroughly(self) -> None:
+        """One width, then wider ones and narrower ones for as long as that gains."""
+        index = self._budget.first_width(self._widths)
+        first = self._best_at(index, _THOROUGH_HALVINGS)
+        is_small = self._trials.original.parameters <= _SMALL_MODEL
+        patience = _SMALL_MODEL_PATIENCE if is_small else 0
+        wider_gained = self._walk(index, first, WIDER, patience) is not first
+        if is_small or not wider_gained:
+            self._walk(index, first, NARROWER, patience)
+
+    def _walk(self, index: int, best: Trial, direction: int, patience: int) -> Trial:
+        """The best trial from `index` on. It gives up once over `patience` widths gain nothing."""
+        leads_to_budget = direction == self._budget.easier_width
+        misses = 0
+        while 0 <= index + direction < len(self._widths):
+            index += direction
+            trial = self._best_at(index, _THOROUGH_HALVINGS)
+            is_better = self._budget.rank(trial) < self._budget.rank(best)
+            is_on_the_way = leads_to_budget and not best.within_budget
+            if is_better or is_on_the_way:
+                best, misses = trial, 0
+                continue
+            misses += 1
+            if misses > patience or not trial.within_budget:
+                break
+        return best
+
+    def _best_at(self, index: int, halvings: int) -> Trial:
+        """Find the error that just meets the budget at one width, and give its best trial."""
+        tried = self._tried[index]
+
+        @functools.cache  # Only if some error has not been tried yet.
+        def prepared() -> tuple[keras.Model, Rounder]:
+            model = self._widths.build(index)
+            return model, Rounder(model, usable_kernels(model), vectors(model), self._calibration)
+
+        def is_too_fine(error: float) -> bool:
+            if error not in tried:
+                model, rounder = prepared()
+                rounder.round(error / rounder.count)
+                tried[error] = self._trials.add("rounded", model, _MARGIN_FOR_LUCK)
+            return self._budget.calls_for_smaller(tried[error])
+
+        def of_one_size(fine: float, coarse: float) -> bool:
+            return is_no_larger(tried[fine].bytes, tried[coarse].bytes)
+
+        reach = _SHORT_REACH if self._spends_budget(index) else _FULL_REACH
+        fine, coarse = _bracket(is_too_fine, self.error, reach)
+        fine, _ = find_flip(
+            is_too_fine, fine, coarse, halvings, geometric=True, close_enough=of_one_size
+        )
+        if any(trial.within_budget for trial in tried.values()):
+            self.error = fine
+        return min(tried.values(), key=self._budget.rank)
+
+    def _spends_budget(self, index: int) -> bool:
+        """Whether narrowing to that width has taken a part of the budget."""
+        return index > 0 and self._budget.easier_width == WIDER
+
+
+def _bracket(is_too_fine: Callable[[float], bool], error: float, reach: int) -> tuple[float, float]:
+    """Neighbouring errors, of which the first is too fine; or else twice the last in reach."""
+    if is_too_fine(error):
+        for _ in range(reach):
+            if not is_too_fine(error * _ERROR_FACTOR):
+                return error, error * _ERROR_FACTOR
+            error *= _ERROR_FACTOR
+    else:
+        for _ in range(reach):
+            if is_too_fine(error / _ERROR_FACTOR):
+                return error / _ERROR_FACTOR, error
+            error /= _ERROR_FACTOR
+    return error, error
