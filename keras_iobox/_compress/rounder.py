@@ -2,8 +2,8 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -11,16 +11,20 @@ from keras import layers
 
 from keras_iobox._data import Batch, to_numpy, to_tensors
 from keras_iobox._graph.geometry import Geometry, describe, is_stock
-from keras_iobox._graph.layers import Kernel, own_weights, walk
+from keras_iobox._graph.layers import Kernel, own_weights, parts
 from keras_iobox._graph.layers import kernels as all_kernels
-from keras_iobox._graph.probes import inference, on_input, record, weight_gradients
+from keras_iobox._graph.probes import inference, on_input, record
 from keras_iobox._methods import rounding
 from keras_iobox._methods.clustering import Ties
-from keras_iobox._pruning.calibration import Calibration, random_projection
+from keras_iobox._methods.least_squares import Moments
+from keras_iobox._pruning.calibration import Calibration
+from keras_iobox._pruning.curvature import mean_squared_gradients
 from keras_iobox._training.hold import can_be_tied, write_ties
 
+# A step depends on the mean curvature of a whole tensor, so a few random projections suffice.
 _DRAWS, _ROWS_A_DRAW = 4, 256
-_WIDEST_GRAM = 8192
+_WIDEST_GRAM = 8192  # 256 MB in float32.
+_GRAM_ROWS = 2 * _WIDEST_GRAM  # Enough for the widest to have full rank.
 # The coarsest steps, in units of the weights' rms, however flat the outputs seemed.
 _WIDEST_KERNEL_STEP, _WIDEST_VECTOR_STEP = 8, 2
 
@@ -29,7 +33,7 @@ def vectors(model: keras.Model) -> list[keras.Variable]:
     """The biases, scales and moving statistics of the layers that may change."""
     large = {id(kernel.variable) for kernel in all_kernels(model)}
     found = {}
-    for layer in (model, *(place.layer for place in walk(model))):
+    for layer in parts(model):
         learns = isinstance(layer, layers.BatchNormalization) and layer.trainable
         for variable in own_weights(layer):
             changes = (variable.trainable or learns) and variable.dtype == "float32"
@@ -39,7 +43,7 @@ def vectors(model: keras.Model) -> list[keras.Variable]:
 
 
 class Rounder:
-    """Measures once how much each weight matters, then rounds `model` in place at any price."""
+    """Measures once how much each weight matters, then rounds `model` in place, again and again."""
 
     def __init__(
         self,
@@ -48,67 +52,69 @@ class Rounder:
         vectors: Sequence[keras.Variable],
         calibration: Calibration,
     ) -> None:
-        self._kernels = len(kernels)
+        self._kernel_count = len(kernels)
         self._variables = [*(kernel.variable for kernel in kernels), *vectors]
         self._originals = [to_numpy(variable) for variable in self._variables]
         self._curvatures = _curvatures(model, self._variables, calibration)
         self._grams = _grams(model, kernels, calibration.batches)
         self.count = sum(values.size for values in self._originals)
 
-    def round(self, price: float) -> None:
+    def round(self, multiplier: float) -> None:
+        """Minimise the outputs' squared error plus the Lagrange `multiplier` times the nats."""
         tensors = zip(self._variables, self._originals, self._curvatures, strict=True)
         for index, (variable, values, curvature) in enumerate(tensors):
             if not values.any():
                 continue
             if variable.name == "moving_variance":
                 relative = float(np.mean(curvature * values**2))
-                variable.assign(rounding.round_variances(values, relative, price))
+                variable.assign(rounding.round_variances(values, relative, multiplier))
                 continue
-            widest = _WIDEST_KERNEL_STEP if index < self._kernels else _WIDEST_VECTOR_STEP
+            widest = _WIDEST_KERNEL_STEP if index < self._kernel_count else _WIDEST_VECTOR_STEP
             mean = float(curvature.mean())
-            if not variable.constraint and rounding.needs_floats(values, mean, price):
-                variable.assign(rounding.round_as_floats(values, curvature, price))
+            if not variable.constraint and rounding.needs_floats(values, mean, multiplier):
+                variable.assign(rounding.round_as_floats(values, curvature, multiplier))
                 continue
-            if (gram := self._grams.get(id(variable))) is not None and mean:
+            gram = self._grams.get(id(variable))
+            if gram is not None and mean:
                 matrix = values.reshape(len(gram), -1)
-                levels, step = rounding.round_with_feedback(matrix, mean * gram, price, widest)
+                levels, step = rounding.round_with_feedback(matrix, mean * gram, multiplier, widest)
             else:
-                levels, step = rounding.round_plainly(values, mean, price, widest)
+                levels, step = rounding.round_plainly(values, mean, multiplier, widest)
             write_ties(variable, Ties.on_grid(levels.reshape(values.shape), step))
 
 
 def _curvatures(
     model: keras.Model, variables: list[keras.Variable], calibration: Calibration
 ) -> list[np.ndarray]:
-    """The diagonal of the outputs' Gauss-Newton matrix, from random projections."""
+    """For each weight, the outputs' squared change for a unit squared change of it."""
     batches = calibration.limits.batches(calibration.batches, _ROWS_A_DRAW)[:_DRAWS]
     batches *= math.ceil(_DRAWS / len(batches))
-    rng = np.random.default_rng(0)
-    sums = [np.zeros(variable.shape, np.float32) for variable in variables]
-    for batch in batches if variables else ():
-        run = functools.partial(model, to_tensors(batch.x))
-        objective = functools.partial(random_projection, run, calibration.reference, rng)
-        for total, gradient in zip(sums, weight_gradients(variables, objective), strict=True):
-            total += np.nan_to_num(gradient) ** 2
-    return [total / sum(batch.size for batch in batches) for total in sums]
+    draws = [batch.x for batch in batches]
+    return mean_squared_gradients(model, variables, draws, calibration.reference)
 
 
 def _grams(
     model: keras.Model, kernels: Sequence[Kernel], batches: list[Batch]
 ) -> dict[int, np.ndarray]:
     """The Gram matrix of what each kernel multiplies, with a mean diagonal of one, by its id."""
-    matrices = [geometry for kernel in kernels if (geometry := _as_matrix(kernel))]
+    matrices = [geometry for geometry in map(_as_matrix, kernels) if geometry is not None]
     taps = [functools.partial(on_input, geometry.layer) for geometry in matrices]
-    grams: dict[int, Any] = {id(geometry.kernel): 0 for geometry in matrices}
+    moments: dict[int, Moments] = defaultdict(Moments)
+    most = _GRAM_ROWS // len(batches) + 1
     for seed, batch in enumerate(batches if matrices else ()):
         with inference():
             seen = record(taps, functools.partial(model, to_tensors(batch.x)))
         for geometry, calls in zip(matrices, seen, strict=True):
             for inputs in calls:
-                rows = geometry.patches(inputs, 2**14 // len(batches) + 1, seed)
-                rows = rows.reshape(len(rows), -1)
-                grams[id(geometry.kernel)] += rows.T @ rows
-    return {key: gram / np.diagonal(gram).mean() for key, gram in grams.items() if np.any(gram)}
+                patches = geometry.patches(inputs, most, seed)
+                moments[id(geometry.kernel)].add(patches.reshape(len(patches), 1, -1))
+    grams = {}
+    while moments:  # One at a time, since all of them together can take gigabytes.
+        key, sums = moments.popitem()
+        gram = sums.mean_product()
+        if gram.any():
+            grams[key] = gram / np.diagonal(gram).mean()
+    return grams
 
 
 def _as_matrix(kernel: Kernel) -> Geometry | None:

@@ -15,7 +15,10 @@ from keras_iobox._keras_internals.layers import on_call
 # The rms difference that rounding may explain, over the output's rms. A GPU's matrix products keep
 # 10 bits, half precision keeps 8, and normalizing over a few rows magnifies either.
 _TOLERANCE, _LOOSE_TOLERANCE = 5e-3, 5e-2
-_PROBE_ROWS = 4
+_NEGLIGIBLE = 1e-6  # For an output that is all zeros.
+# A layer that samples differs from itself too. Over a few rows, that varies by about this factor.
+_NOISE_MARGIN = 3
+_PROBE_ROWS = 4  # BatchNormalization in training needs several.
 # For axes of unknown length: enough for a deep CNN's poolings, or few enough for any text model.
 _PROBE_SIZES = (96, 8)
 
@@ -82,9 +85,9 @@ def difference(
             return f"output {index} has the shape {new.shape}, not {old.shape}"
         old, new = (np.nan_to_num(a.astype(float), posinf=0, neginf=0) for a in (old, new))
         change, size = np.linalg.norm(new - old), np.linalg.norm(old)
-        if change > tolerance * size + 1e-6:
+        if change > tolerance * size + _NEGLIGIBLE:
             noise = np.linalg.norm(np.nan_to_num(_run(model, inputs, training)[index]) - old)
-            if change > 3 * noise:
+            if change > _NOISE_MARGIN * noise:
                 mode = "training" if training else "inference"
                 return f"in {mode}, output {index} differs by {change / (size or 1):.1%}"
     return None

@@ -1,7 +1,7 @@
 """What a layer's rule speaks through.
 
-Each channel of each tensor is a *slot*: a number. Rules pass slots on, make new ones, and tie
-together those that can only be removed together. A set of tied slots is one *unit*.
+Each channel of each tensor is a *slot*: a number. Rules pass slots on, make new ones, and couple
+those that can only be removed together (`Flow.tie`). A set of coupled slots is one *unit*.
 """
 
 from collections.abc import Callable
@@ -38,12 +38,21 @@ class Resized(NamedTuple):
 
 
 @dataclass
-class Ledger:
-    """All that the rules have said of one model."""
+class DependencyGraph:
+    """All that the rules have said of one model.
+
+    Attributes:
+        constant: For each slot, whether its value ignores the model's input.
+        couplings: Pairs of equally long lists of slots, which go together one by one.
+        pins: Slots that must stay, and why.
+        carried: By the id of a variable and its axis.
+        resized, producers: By the id of a layer.
+        readers: By the ids of a layer and its kernel.
+    """
 
     channels: dict[Value, Channels] = field(default_factory=dict)
     constant: list[bool] = field(default_factory=list)
-    ties: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    couplings: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
     pins: list[tuple[np.ndarray, str]] = field(default_factory=list)
     carried: dict[tuple[int, int], Carried] = field(default_factory=dict)
     resized: dict[int, Resized] = field(default_factory=dict)
@@ -58,17 +67,17 @@ class Flow:
     does not declare.
     """
 
-    def __init__(self, ledger: Ledger, step: Step) -> None:
+    def __init__(self, dependencies: DependencyGraph, step: Step) -> None:
         self.step = step
         self.label = f"{type(step.operation).__name__} {step.operation.name!r}"
-        self.followed: set[Value] = set()
-        self._ledger = ledger
+        self.described: set[Value] = set()
+        self._dependencies = dependencies
 
     def channels(self, value: Value | None = None) -> Channels | None:
         """The slots of an input, by default the first, along whichever axis has them."""
         value = value or self.step.inputs[0]
-        self.followed.add(value)
-        return self._ledger.channels.get(value)
+        self.described.add(value)
+        return self._dependencies.channels.get(value)
 
     def input(self, axis: int = -1, value: Value | None = None) -> np.ndarray:
         """The slots along `axis` of an input, by default the first."""
@@ -86,7 +95,7 @@ class Flow:
         """Declare the slots along `axis` of the first output."""
         value = self.step.outputs[0]
         if value.shape[axis] == len(slots):
-            self._ledger.channels[value] = Channels(slots, from_end(axis, value))
+            self._dependencies.channels[value] = Channels(slots, from_end(axis, value))
         else:
             self.pin(slots, f"{self.label} gives an output of unknown width")
 
@@ -100,23 +109,23 @@ class Flow:
                 f"{variable.path}, whose shape is {variable.shape}. Give one slot for each entry."
             )
         carried = Carried(variable, axis % variable.ndim, slots)
-        self.tie(
-            self._ledger.carried.setdefault((id(variable), carried.axis), carried).slots, slots
-        )
+        earlier = self._dependencies.carried.setdefault((id(variable), carried.axis), carried)
+        self.tie(earlier.slots, slots)
 
     def resize(self, slots: np.ndarray, changes: Callable[[int], dict[str, Any]]) -> None:
         """Declare how the layer's config changes with the number of `slots` that remain."""
-        earlier = self._ledger.resized.setdefault(id(self.step.operation), Resized(slots, changes))
+        resized = Resized(slots, changes)
+        earlier = self._dependencies.resized.setdefault(id(self.step.operation), resized)
         self.tie(earlier.slots, slots)
 
     def new(self, count: int, constant: Any = False) -> np.ndarray:
         """New slots. `constant` marks those whose value provably ignores the model's input."""
-        first = len(self._ledger.constant)
-        self._ledger.constant.extend(np.broadcast_to(constant, count).tolist())
+        first = len(self._dependencies.constant)
+        self._dependencies.constant.extend(np.broadcast_to(constant, count).tolist())
         return np.arange(first, first + count)
 
     def is_constant(self, slots: np.ndarray) -> np.ndarray:
-        return np.array([self._ledger.constant[slot] for slot in slots], bool)
+        return np.array([self._dependencies.constant[slot] for slot in slots], bool)
 
     def remark(self, slots: np.ndarray, constant: Any) -> np.ndarray:
         """The same units in new slots, for a layer that changes which of them are constant."""
@@ -127,7 +136,7 @@ class Flow:
     def tie(self, slots: np.ndarray, others: np.ndarray) -> None:
         """Declare that each of `slots` can only be removed with its match in `others`."""
         if slots.shape == others.shape:
-            self._ledger.ties.append((slots.ravel(), others.ravel()))
+            self._dependencies.couplings.append((slots.ravel(), others.ravel()))
         else:
             self.pin(np.append(slots, others), f"{self.label} is used at several widths")
 
@@ -139,14 +148,14 @@ class Flow:
 
     def pin(self, slots: np.ndarray, reason: str) -> None:
         """Declare that `slots` must stay."""
-        self._ledger.pins.append((slots, reason))
+        self._dependencies.pins.append((slots, reason))
 
     def add_reader(self, reader: Reader) -> None:
         key = id(reader.layer), id(reader.kernel)
-        self._ledger.readers.setdefault(key, reader).steps.append(self.step)
+        self._dependencies.readers.setdefault(key, reader).steps.append(self.step)
 
     def add_producer(self, producer: Producer) -> None:
-        self._ledger.producers.setdefault(id(producer.layer), producer)
+        self._dependencies.producers.setdefault(id(producer.layer), producer)
 
 
 def from_end(axis: int, value: Value) -> int:

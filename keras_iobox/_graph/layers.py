@@ -26,12 +26,12 @@ _NOT_KERNELS = ("bias", "alpha", "beta", "gamma", "scale")
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class LayerPath:
     """A layer, its path from the model, and the layers around it, outermost first."""
 
     layer: keras.Layer
     path: str
-    parents: tuple["Place", ...]
+    parents: tuple["LayerPath", ...]
 
     @property
     def owner(self) -> keras.Layer:
@@ -47,14 +47,14 @@ class Place:
 class Kernel:
     name: str
     variable: keras.Variable
-    place: Place
+    place: LayerPath
 
 
-def walk(model: keras.Layer) -> list[Place]:
+def walk(model: keras.Layer) -> list[LayerPath]:
     """Every layer inside `model`, once, each before its own sublayers."""
     seen, paths = {id(model)}, set()
 
-    def visit(parent: keras.Layer, parents: tuple[Place, ...]) -> Iterator[Place]:
+    def visit(parent: keras.Layer, parents: tuple[LayerPath, ...]) -> Iterator[LayerPath]:
         for layer in child_layers(parent):
             if id(layer) not in seen:
                 seen.add(id(layer))
@@ -62,7 +62,7 @@ def walk(model: keras.Layer) -> list[Place]:
                 while path in paths:
                     path += "'"
                 paths.add(path)
-                place = Place(layer, path, parents)
+                place = LayerPath(layer, path, parents)
                 yield place
                 yield from visit(layer, (*parents, place))
 
@@ -83,7 +83,7 @@ def kernels(model: keras.Model) -> list[Kernel]:
     """Every weight of two or more axes that is not an offset or a scale."""
     found: dict[int, Kernel] = {}
     names = set()
-    for place in [*walk(model), Place(model, model.name, ())]:
+    for place in [*walk(model), LayerPath(model, model.name, ())]:
         for index, variable in enumerate(own_weights(place.layer)):
             if variable.ndim >= 2 and not variable.name.endswith(_NOT_KERNELS):
                 name = f"{place.path}/{variable.name}"
@@ -128,22 +128,23 @@ def as_choice(layers: LayerChoice) -> LayerChoice:
 
 def chosen(model: keras.Model, choice: LayerChoice) -> set[int]:
     """The ids of the layers that `choice` means. A named layer brings its sublayers."""
-    places = [Place(model, model.name, ()), *walk(model)]
+    places = [LayerPath(model, model.name, ()), *walk(model)]
     if choice is None:
         return {id(place.layer) for place in places}
     if callable(choice):
-        weighted = (place for place in places if own_weights(place.layer))
-        return {id(layer) for p in weighted if choice(p.owner) for layer in (p.layer, p.owner)}
+        picked = [place for place in places if own_weights(place.layer) and choice(place.owner)]
+        return {id(layer) for place in picked for layer in (place.layer, place.owner)}
     ids = set()
     for item in choice:
         matches = [p for p in places if item is p.layer or item in (p.path, p.layer.name)]
         if not matches:
-            name, paths = getattr(item, "name", str(item)), [place.path for place in places[1:]]
+            name = getattr(item, "name", str(item))
+            paths = [place.path for place in places[1:]]
             raise ValueError(
                 f"`layers` names {name!r}, which is not a layer of the model {model.name!r}. "
                 f"Pass one of its layers, such as {difflib.get_close_matches(name, paths, 8, 0)}."
             )
-        ids |= {id(inner.layer) for match in matches for inner in (match, *walk(match.layer))}
+        ids |= {id(layer) for match in matches for layer in parts(match.layer)}
     return ids
 
 

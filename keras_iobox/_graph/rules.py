@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import keras
 
-from keras_iobox._graph.flow import Flow, Ledger
+from keras_iobox._graph.flow import DependencyGraph, Flow
 from keras_iobox._graph.graph import Graph
 from keras_iobox._graph.layers import parts, unsupported
 from keras_iobox._keras_internals.layers import op_name
@@ -62,34 +62,34 @@ def rule_for(operation: Any) -> Rule | None:
     return _RULES.get(op_name(operation) or type(operation))
 
 
-def follow(graph: Graph) -> Ledger:
+def apply_rules(graph: Graph) -> DependencyGraph:
     """Apply the rules to each call, and pin whatever none of them vouches for."""
-    ledger = Ledger()
+    dependencies = DependencyGraph()
     opaque_weights = {}
     for step in graph.steps:
-        flow, operation = Flow(ledger, step), step.operation
+        flow, operation = Flow(dependencies, step), step.operation
         reason = f"{flow.label} needs its full width"
         if problem := why_opaque(operation):
             reason += f": {problem}"
             opaque_weights.update(dict.fromkeys(map(id, getattr(operation, "weights", [])), reason))
         elif function := rule_for(operation):
             function(operation, flow)
-        ledger.pins += [
-            (ledger.channels[value].slots, reason)
+        dependencies.pins += [
+            (dependencies.channels[value].slots, reason)
             for value in step.inputs
-            if value in ledger.channels and value not in flow.followed
+            if value in dependencies.channels and value not in flow.described
         ]
-    ledger.pins[:0] = [
-        (ledger.channels[value].slots, "it is an output of the model")
+    dependencies.pins[:0] = [
+        (dependencies.channels[value].slots, "it is an output of the model")
         for value in graph.outputs
-        if value in ledger.channels
+        if value in dependencies.channels
     ]
-    ledger.pins += [
+    dependencies.pins += [
         (carried.slots, opaque_weights[id(carried.variable)])
-        for carried in ledger.carried.values()
+        for carried in dependencies.carried.values()
         if id(carried.variable) in opaque_weights
     ]
-    return ledger
+    return dependencies
 
 
 def why_opaque(operation: Any) -> str | None:

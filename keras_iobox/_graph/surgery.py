@@ -136,10 +136,12 @@ class _Surgeon:
         """A subclass with nothing to lose keeps its class, as a KerasHub backbone must."""
         if not self._keep_classes or comes_with_keras(type(model)):
             return False
-        ledger, inside = self._units.ledger, {id(place.layer) for place in walk(model)}
+        dependencies, inside = self._units.dependencies, {id(place.layer) for place in walk(model)}
         steps = [step for step in self._units.graph.steps if id(step.operation) in inside]
-        channels = (ledger.channels.get(v) for step in steps for v in (*step.inputs, *step.outputs))
-        resized = (ledger.resized.get(id(step.operation)) for step in steps)
+        channels = (
+            dependencies.channels.get(v) for step in steps for v in (*step.inputs, *step.outputs)
+        )
+        resized = (dependencies.resized.get(id(step.operation)) for step in steps)
         return all(self._kept(found.slots).all() for found in (*channels, *resized) if found)
 
     def _copy_of_model(self, model: keras.Model, given: list[keras.KerasTensor]) -> keras.Model:
@@ -180,7 +182,7 @@ class _Surgeon:
             return self._copy_of_model(
                 operation, entering(function, args, kwargs) or function.inputs
             )
-        resized = self._units.ledger.resized.get(id(operation))
+        resized = self._units.dependencies.resized.get(id(operation))
         is_layer = isinstance(operation, keras.Layer)
         stateless = not is_layer or not (operation.variables or rule_for(operation))
         if stateless and resized is None:
@@ -206,7 +208,7 @@ class _Surgeon:
 
     def _narrowed(self, variable: keras.Variable, values: np.ndarray) -> np.ndarray:
         for axis in range(variable.ndim):
-            if carried := self._units.ledger.carried.get((id(variable), axis)):
+            if carried := self._units.dependencies.carried.get((id(variable), axis)):
                 values = values.compress(self._kept(carried.slots), axis)
         return values
 

@@ -1,4 +1,4 @@
-"""A model's units: which channels are tied together, and which of them may be removed."""
+"""A model's units: which channels are coupled, and which of them may be removed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from keras_iobox._graph import weighted_rules  # noqa: F401  (fills the table of
 from keras_iobox._graph.graph import Graph
 from keras_iobox._graph.layers import walk
 from keras_iobox._graph.readers import Producer, Reader
-from keras_iobox._graph.rules import follow
+from keras_iobox._graph.rules import apply_rules
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,19 +37,19 @@ class Units:
 
         self.model = model
         self.graph = Graph(model)
-        self.ledger = follow(self.graph)
-        self.readers = list(self.ledger.readers.values())
-        self.producers = list(self.ledger.producers.values())
+        self.dependencies = apply_rules(self.graph)
+        self.readers = list(self.dependencies.readers.values())
+        self.producers = list(self.dependencies.producers.values())
         self.paths = {id(place.layer): place.path for place in walk(model)}
-        self.constant = np.array(self.ledger.constant, bool)
+        self.constant = np.array(self.dependencies.constant, bool)
 
         slots = np.arange(len(self.constant))
-        left, right = np.concatenate([(slots, slots), *self.ledger.ties], axis=1)
+        left, right = np.concatenate([(slots, slots), *self.dependencies.couplings], axis=1)
         links = coo_array((np.ones(len(left), bool), (left, right)), shape=(len(slots),) * 2)
         self.count, self.of = connected_components(links, directed=False)
 
         reasons = np.full(self.count, "", object)
-        for pinned, reason in reversed(self.ledger.pins):
+        for pinned, reason in reversed(self.dependencies.pins):
             reasons[self.of[pinned]] = reason
         self.pinned = {
             self.path(producer): reasons[self.of[producer.slots[0]]]
@@ -100,13 +100,15 @@ class Units:
 
     def row_units(self) -> list[tuple[keras.Variable, np.ndarray]]:
         """Each variable whose rows, along axis -2, go with units, and the unit of each row."""
-        carried = self.ledger.carried.values()
+        carried = self.dependencies.carried.values()
         return [(c.variable, self.of[c.slots]) for c in carried if c.axis == c.variable.ndim - 2]
 
     def _groups(self, free: np.ndarray) -> Iterator[Group]:
         # Split the units until those that share a label appear equally often in every list.
         labels = free.astype(np.int64)
-        lists = [c.slots for c in self.ledger.carried.values()] + [r.slots for r in self.readers]
+        lists = [c.slots for c in self.dependencies.carried.values()] + [
+            r.slots for r in self.readers
+        ]
         for slots in lists:
             units, counts = np.unique(self.of[slots], return_counts=True)
             split = np.unique(labels[units] * (counts.max() + 1) + counts, return_inverse=True)[1]

@@ -67,13 +67,14 @@ def _batch_normalization(layer: layers.BatchNormalization, flow: Flow) -> None:
 
 @rule(layers.PReLU)
 def _prelu(layer: layers.PReLU, flow: Flow) -> None:
-    # Every axis with its own slopes is asked for, so that a shared layer ties its calls.
+    # Every axis with its own slopes is asked for, so that a shared layer couples its calls.
     channels = flow.channels()
     own = [from_end(i + 1, flow.step.inputs[0]) for i, n in enumerate(layer.alpha.shape) if n > 1]
     for axis in own:
-        followed = channels is not None and channels.axis == axis
-        slots = flow.input(axis) if followed else flow.new(layer.alpha.shape[axis])
-        if not followed:
+        if channels is not None and channels.axis == axis:
+            slots = flow.input(axis)
+        else:
+            slots = flow.new(layer.alpha.shape[axis])
             flow.pin(slots, f"{flow.label} is also used on a tensor of fixed width")
         flow.carry(layer.alpha, slots, axis)
     if channels is not None:

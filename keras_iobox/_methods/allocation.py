@@ -7,21 +7,21 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Measure:
+class ModelSize:
     """A model's size as a function of the units removed: a sum of scale x rows x columns.
 
     Attributes:
         scales: One factor for each term.
         sizes: The full rows and columns of each term, with shape (2, terms).
-        shrinkage: What one unit of each group takes off those, with shape (2, terms, groups).
+        per_unit: What one unit of each group takes off those, with shape (2, terms, groups).
     """
 
     scales: np.ndarray
     sizes: np.ndarray
-    shrinkage: np.ndarray
+    per_unit: np.ndarray
 
     @classmethod
-    def of_units(cls, widths: Sequence[int]) -> "Measure":
+    def of_units(cls, widths: Sequence[int]) -> "ModelSize":
         count = len(widths)
         return cls(
             np.ones(count),
@@ -30,17 +30,17 @@ class Measure:
         )
 
     def total(self, removed: np.ndarray) -> float:
-        rows, columns = self.sizes - self.shrinkage @ removed
+        rows, columns = self.sizes - self.per_unit @ removed
         return float(self.scales @ (rows * columns))
 
     def savings(self, removed: np.ndarray) -> np.ndarray:
         """What one more unit of each group would save."""
-        rows, columns = (self.sizes - self.shrinkage @ removed) * self.scales
-        return columns @ self.shrinkage[0] + rows @ self.shrinkage[1]
+        rows, columns = (self.sizes - self.per_unit @ removed) * self.scales
+        return columns @ self.per_unit[0] + rows @ self.per_unit[1]
 
 
 def removal_path(
-    costs: Sequence[np.ndarray], start: np.ndarray, measure: Measure, multiple: int
+    costs: Sequence[np.ndarray], start: np.ndarray, size: ModelSize, multiple: int
 ) -> Iterator[np.ndarray]:
     """Ever larger counts of units removed from each group, by least cost for the size saved.
 
@@ -51,6 +51,7 @@ def removal_path(
     removed = start.copy()
 
     def next_step(group: int) -> tuple[int, float]:
+        """The group's next count of removed units, and the mean cost of getting there."""
         width, done = len(costs[group]), removed[group]
         target = width - (width - done - 1) // multiple * multiple
         if target >= width:
@@ -60,7 +61,8 @@ def removal_path(
     steps = np.array([next_step(group) for group in range(len(costs))])
     yield removed.copy()
     while np.isfinite(steps[:, 1]).any():
-        group = int(np.argmin(steps[:, 1] / np.maximum(measure.savings(removed), 1e-9)))
+        savings = np.maximum(size.savings(removed), 1e-9)  # A group that saves nothing goes last.
+        group = int(np.argmin(steps[:, 1] / savings))
         removed[group] = steps[group, 0]
         steps[group] = next_step(group)
         yield removed.copy()

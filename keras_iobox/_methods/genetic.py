@@ -6,6 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+_TOURNAMENT = 3  # Rivals for each parent. More would lose the population's variety sooner.
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -48,9 +50,9 @@ def evolve(
 def _parents(scores: np.ndarray, selection: str, rng: np.random.Generator) -> np.ndarray:
     count = len(scores)
     if selection == "tournament":
-        rivals = rng.integers(count, size=(2, count, 3))
+        rivals = rng.integers(count, size=(2, count, _TOURNAMENT))
         return np.take_along_axis(rivals, scores[rivals].argmax(axis=2)[..., None], 2)[..., 0]
-    chances = scores - min(scores.min(), 0) + 1e-30
+    chances = scores - min(scores.min(), 0) + 1e-30  # Even if every score is zero.
     return rng.choice(count, size=(2, count), p=chances / chances.sum())
 
 

@@ -1,7 +1,7 @@
 """Which units the others rebuild best, and the refit that does the rebuilding.
 
-Each layer that reads a set of units gives a `View` of them. If the layer is refitted, dropping
-the units R moves the model's outputs by about
+Each layer that reads a set of units gives `InputStatistics` of them. If the layer is refitted,
+dropping the units R moves the model's outputs by about
 
     residual(R) = trace(inverse(P[R, R]) @ S[R, R])
 
@@ -10,91 +10,137 @@ matrix of the outputs' gradient with respect to them.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-RIDGE = 0.01  # As a share of the mean activation variance.
+# Ridges, as shares of the mean activation variance. The refit's keeps it from fitting the sample's
+# noise. The choice needs only an inverse that exists, and a larger ridge would hide twin units.
+RIDGE, _CHOICE_RIDGE = 0.01, 0.001
+_TINY = 1e-12  # In place of a ridge of zero, when no unit ever varies.
+# A wide layer chooses exactly among this many: so few that each update costs next to nothing.
 _SHORTLIST = 64
+_CHUNK_NUMBERS = 2**18  # Of the blocks solved in one call, so that they stay in a CPU's cache.
 
 
-class View(NamedTuple):
+class Moments:
+    """The running sums and Gram matrix of some columns, in the precision of the rows given."""
+
+    def __init__(self) -> None:
+        self._gram: Any = 0
+        self._sums: Any = 0
+        self._rows = 0
+
+    def add(self, rows: np.ndarray) -> None:
+        """Add (rows, copies, columns). Copies count as further rows, each with its own mean."""
+        table = rows.reshape(-1, rows.shape[-1])
+        self._gram += table.T @ table
+        self._sums += rows.sum(axis=0)
+        self._rows += len(rows)
+
+    def mean_product(self, centred: bool = False) -> np.ndarray:
+        """E[x x'], or with `centred` the covariance, with shape (columns, columns)."""
+        gram = self._gram - self._sums.T @ self._sums / self._rows if centred else self._gram
+        return gram / (self._rows * len(self._sums))
+
+
+class InputStatistics(NamedTuple):
+    """P and S of the formula above, each with shape (units, units)."""
+
     precision: np.ndarray
     sensitivity: np.ndarray
 
-    def of(self, units: np.ndarray) -> "View":
-        return View(self.precision[np.ix_(units, units)], self.sensitivity[np.ix_(units, units)])
+    def of(self, units: np.ndarray) -> "InputStatistics":
+        block = np.ix_(units, units)
+        return InputStatistics(self.precision[block], self.sensitivity[block])
 
 
-def make_view(second_moment: np.ndarray, sensitivity: np.ndarray, rebuilt: bool) -> View:
+def input_statistics(
+    second_moment: np.ndarray, sensitivity: np.ndarray, rebuilt: bool
+) -> InputStatistics:
     """With `rebuilt=False` no unit stands in for another, so each costs its own energy."""
     moment = second_moment if rebuilt else np.diag(np.diag(second_moment))
-    ridge = 0.1 * RIDGE * np.trace(moment) / len(moment) or 1e-12
-    return View(np.linalg.inv(moment + ridge * np.eye(len(moment))), sensitivity)
+    ridge = _CHOICE_RIDGE * np.trace(moment) / len(moment) or _TINY
+    return InputStatistics(np.linalg.inv(moment + ridge * np.eye(len(moment))), sensitivity)
 
 
-def _without(view: View, dropped: np.ndarray, rest: np.ndarray) -> View:
-    """The view of `rest` once they have taken over the work of `dropped`."""
-    precision, sensitivity = view
+def _without(reader: InputStatistics, dropped: np.ndarray, rest: np.ndarray) -> InputStatistics:
+    """The statistics of the `rest` K once they have taken over the work of the `dropped` R.
+
+    With A = inverse(P[R, R]) @ P[R, K]:
+
+        P' = P[K, K] - P[K, R] A
+        S' = S[K, K] - A' S[R, K] - S[K, R] A + A' S[R, R] A
+    """
+    precision, sensitivity = reader
     cross = np.ix_(dropped, rest)
-    lost, kept = view.of(dropped), view.of(rest)
+    lost, kept = reader.of(dropped), reader.of(rest)
     shares = np.linalg.solve(lost.precision, precision[cross])
     half = shares.T @ (sensitivity[cross] - lost.sensitivity @ shares / 2)
-    return View(kept.precision - precision[cross].T @ shares, kept.sensitivity - half - half.T)
+    return InputStatistics(
+        kept.precision - precision[cross].T @ shares, kept.sensitivity - half - half.T
+    )
 
 
-def _single_costs(views: Sequence[View]) -> np.ndarray:
-    return np.sum([np.diag(view.sensitivity) / np.diag(view.precision) for view in views], axis=0)
+def _single_costs(statistics: Sequence[InputStatistics]) -> np.ndarray:
+    """residual({i}) = S[i, i] / P[i, i] for each unit i, summed over the readers."""
+    costs = [np.diag(reader.sensitivity) / np.diag(reader.precision) for reader in statistics]
+    return np.sum(costs, axis=0)
 
 
-def greedy_order(views: Sequence[View]) -> np.ndarray:
+def greedy_order(statistics: Sequence[InputStatistics]) -> np.ndarray:
     """All units, each the cheapest to drop once those before it are gone.
 
     Wide layers choose a batch at a time from a shortlist of the cheapest, so that the large
     matrices are updated once a batch.
     """
 
-    def choose(views: Sequence[View], count: int) -> np.ndarray:
-        units = np.arange(len(views[0].precision))
+    def choose(statistics: Sequence[InputStatistics], count: int) -> np.ndarray:
+        units = np.arange(len(statistics[0].precision))
         order: list[int] = []
         while len(order) < count:
-            cheapest = np.argsort(_single_costs(views), kind="stable")
+            cheapest = np.argsort(_single_costs(statistics), kind="stable")
             dropped = cheapest[:1]
             if len(units) > _SHORTLIST:
                 shortlist = cheapest[:_SHORTLIST]
+                # A batch is at most an eighth of the units, so the costs are not far out of date.
                 batch = _SHORTLIST // (2 if len(units) > 8 * _SHORTLIST else 8)
-                dropped = shortlist[choose([view.of(shortlist) for view in views], batch)]
+                dropped = shortlist[choose([reader.of(shortlist) for reader in statistics], batch)]
             rest = np.setdiff1d(np.arange(len(units)), dropped)
-            views = [_without(view, dropped, rest) for view in views]
+            statistics = [_without(reader, dropped, rest) for reader in statistics]
             order.extend(units[dropped])
             units = units[rest]
         return np.array(order)
 
-    return choose(views, len(views[0].precision))
+    return choose(statistics, len(statistics[0].precision))
 
 
-def costs_along(views: Sequence[View], order: np.ndarray) -> np.ndarray:
-    """What each unit adds to the residual when they are dropped in `order`."""
+def costs_along(statistics: Sequence[InputStatistics], order: np.ndarray) -> np.ndarray:
+    """What each unit adds to the residual when they are dropped in `order`.
+
+    With P = L L' in that order, these are the diagonal of inverse(L) S inverse(L)'.
+    """
     from scipy.linalg import solve_triangular
 
     costs = np.zeros(len(order))
-    for view in views:
-        precision, sensitivity = view.of(order)
+    for reader in statistics:
+        precision, sensitivity = reader.of(order)
         whiten = solve_triangular(np.linalg.cholesky(precision), np.eye(len(order)), lower=True)
         costs += np.sum((whiten @ sensitivity) * whiten, axis=1)
     return np.maximum(costs, 0)
 
 
-def residuals(views: Sequence[View], keep: np.ndarray) -> np.ndarray:
-    """The residual of each row of the boolean masks `keep`."""
+def residuals(statistics: Sequence[InputStatistics], keep: np.ndarray) -> np.ndarray:
+    """The residual of each boolean mask in `keep`, which has shape (masks, units)."""
     found = np.zeros(len(keep))
     counts = (~keep).sum(axis=1)
     for count in np.unique(counts[counts > 0]):
         rows = np.flatnonzero(counts == count)
-        for chunk in np.array_split(rows, min(len(rows), 1 + len(rows) * count**2 // 2**18)):
+        chunks = min(len(rows), 1 + len(rows) * count**2 // _CHUNK_NUMBERS)
+        for chunk in np.array_split(rows, chunks):
             dropped = np.nonzero(~keep[chunk])[1].reshape(len(chunk), count)
             block = dropped[:, :, None] * keep.shape[1] + dropped[:, None, :]
-            for precision, sensitivity in views:
+            for precision, sensitivity in statistics:
                 solved = np.linalg.solve(precision.take(block), sensitivity.take(block))
                 found[chunk] += np.trace(solved, axis1=1, axis2=2)
     return found
@@ -108,15 +154,16 @@ def refit(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The changes to a kernel and a bias that best explain `errors`, by ridge regression.
 
-    Minimises |inputs @ kernel + bias - errors|^2 + ridge * |kernel|^2. `allowed` projects
-    orthogonally on the kernels that may be used, such as those with given zeros.
+    Minimises |inputs @ kernel + bias - errors|^2 + ridge * |kernel|^2, for inputs of shape
+    (rows, width) and errors of shape (rows, outputs). `allowed` projects orthogonally on the
+    kernels that may be used, such as those with given zeros.
     """
     from scipy.linalg import solve
 
     mean = inputs.mean(axis=0)
     centred = inputs - mean
     rows, width = inputs.shape
-    ridge = RIDGE * float(np.vdot(centred, centred)) / width or 1e-12
+    ridge = RIDGE * float(np.vdot(centred, centred)) / width or _TINY
     design = centred if intercept else inputs
     if not intercept:
         # Keeps float32 well conditioned when the means dwarf the variances.
@@ -138,6 +185,7 @@ def _restricted_ridge(
     ridge: float,
     allowed: Callable[[np.ndarray], np.ndarray],
 ) -> np.ndarray:
+    """Conjugate gradients on the normal equations, within the range of `allowed`."""
     from scipy.sparse.linalg import LinearOperator, cg
 
     shape = (design.shape[1], errors.shape[1])
@@ -150,4 +198,6 @@ def _restricted_ridge(
 
     target = allowed(design.T @ errors).ravel()
     operator = LinearOperator((len(target),) * 2, normal, dtype=target.dtype)
-    return allowed(cg(operator, target, rtol=1e-4, maxiter=100)[0].reshape(shape))
+    # Far more exact than the sample is, and each step lowers the error, so stopping early is safe.
+    solution, _ = cg(operator, target, rtol=1e-4, maxiter=100)
+    return allowed(solution.reshape(shape))

@@ -15,10 +15,12 @@ from keras_iobox._graph.layers import kernels
 from keras_iobox._graph.probes import inference, largest_activation, together
 from keras_iobox._keras_internals.layers import on_call
 
-_MOST_ROWS = 4096
-_FEWEST_ROWS = 16
-_REFERENCE_BATCHES = 8
-# Numbers in the model's largest activation, over the whole sample and over one batch.
+_MOST_ROWS = 4096  # Several times the inputs of a wide layer, which is what a refit needs.
+_FEWEST_ROWS = 16  # Below this, a variance says next to nothing.
+_LARGEST_BATCH = 1024  # Beyond this, a call's overhead no longer shows.
+_WITHHELD_EVERY = 4
+_REFERENCE_BATCHES = 8  # Enough for the outputs' range and spread.
+# Numbers in the model's largest activation: 400 MB over the whole sample, 32 MB over one batch.
 _SAMPLE_NUMBERS = 10**8
 _BATCH_NUMBERS = 2**23
 
@@ -47,8 +49,8 @@ def measure_limits(model: keras.Model, batch: Batch) -> Limits:
     fixed = fixed_batch_size(model)
     rows = batch.take(np.zeros(fixed or 1, int))
     largest = largest_activation(model, to_tensors(rows.x)) / rows.size
-    batch_size = fixed or int(np.clip(_BATCH_NUMBERS // largest, 1, 1024))
-    fewest = 2 * max(_FEWEST_ROWS, 2 * (fixed or 0))
+    batch_size = fixed or int(np.clip(_BATCH_NUMBERS // largest, 1, _LARGEST_BATCH))
+    fewest = max(2 * _FEWEST_ROWS, _WITHHELD_EVERY * (fixed or 0))
     sample_size = max(min(int(_SAMPLE_NUMBERS // largest), _MOST_ROWS), fewest)
     with inference():
         outputs = float_outputs(model(to_tensors(rows.x)))
@@ -98,16 +100,19 @@ class Calibration:
                 f"`{name}` has gaps (NaN) or infinite values that reach the model's weights. "
                 "Fill them in, or drop those rows."
             )
-        fewest = max(_FEWEST_ROWS, self.limits.exact * self.limits.batch_size * (1 + 3 * withhold))
-        if (count := sum(part.size for part in parts)) < fewest:
+        count, fewest = sum(part.size for part in parts), _FEWEST_ROWS
+        if self.limits.exact:
+            whole_batches = _WITHHELD_EVERY if withhold else 1
+            fewest = max(fewest, whole_batches * self.limits.batch_size)
+        if count < fewest:
             raise ValueError(
                 f"`{name}` has {count} rows, and calibration needs at least {fewest}. "
                 "Pass more; about 1,000 serve well."
             )
-        # Alternate rows are withheld, since streams of uneven shapes give many small parts.
-        places = np.split(np.arange(count), np.cumsum([part.size for part in parts]))
-        held = [(place % 4 == 0) & withhold for place in places]
-        pairs = list(zip(parts, held, strict=False))
+        # Rows are withheld from every part, since streams of uneven shapes give many small parts.
+        held = (np.arange(count) % _WITHHELD_EVERY == 0) & withhold
+        ends = np.cumsum([part.size for part in parts])
+        pairs = list(zip(parts, np.split(held, ends[:-1]), strict=True))
         self.batches = self.limits.batches(part.take(~rows) for part, rows in pairs)
         self.withheld = self.limits.batches(part.take(rows) for part, rows in pairs)
 
@@ -188,17 +193,3 @@ def distance(before: list[np.ndarray], after: list[np.ndarray]) -> float:
         float(np.sqrt(np.mean(np.square(new - old)))) / spread(old)
         for old, new in zip(before, after, strict=True)
     )
-
-
-def random_projection(run: Any, reference: list[np.ndarray], rng: np.random.Generator) -> Any:
-    """A random sum of the outputs, whose squared gradient is their Gauss-Newton curvature."""
-    total = 0.0
-    for output, usual in zip(float_outputs(run()), reference, strict=True):
-        output = keras.ops.cast(output, "float32")
-        if usual.min() >= 0 and usual.max() <= 1:
-            # Distance between square roots of probabilities is KL divergence, to second order.
-            output, usual = keras.ops.sqrt(keras.ops.relu(output) + 1e-8), np.sqrt(usual)
-        signs = rng.choice(np.array([-1, 1], np.float32), tuple(output.shape))
-        scale = spread(usual) * np.sqrt(signs[0].size)
-        total += keras.ops.sum(keras.ops.multiply(output, signs)) / float(scale)
-    return total

@@ -1,7 +1,7 @@
 """Which groups of units a job may prune."""
 
 from keras_iobox._graph.geometry import geometry_of
-from keras_iobox._graph.layers import LayerChoice, Place, chosen, kernels, walk
+from keras_iobox._graph.layers import LayerChoice, LayerPath, chosen, kernels, walk
 from keras_iobox._graph.rules import why_opaque
 from keras_iobox._graph.units import Group, Units
 from keras_iobox._keras_internals.layers import as_function
@@ -50,7 +50,7 @@ def eligible_groups(units: Units, layers: LayerChoice) -> tuple[list[Group], dic
     return groups, skipped
 
 
-def _obstacle(units: Units, place: Place) -> str:
+def _obstacle(units: Units, place: LayerPath) -> str:
     """Why no rule made units of this layer's outputs."""
     for outer in (units.model, *(parent.layer for parent in place.parents)):
         if as_function(outer) is None:

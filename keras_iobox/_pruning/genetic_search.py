@@ -8,18 +8,18 @@ import keras
 import numpy as np
 
 from keras_iobox._methods.genetic import Generation, evolve
-from keras_iobox._methods.least_squares import View, residuals
+from keras_iobox._methods.least_squares import InputStatistics, residuals
 from keras_iobox._pruning.settings import Genetic
 
-_BADNESS_WEIGHT = 0.1
-_LONG_SEARCH_SECONDS = 2
+_BADNESS_WEIGHT = 0.1  # Small, so that it mostly decides between masks of like accuracy.
+_LONG_SEARCH_SECONDS = 2  # A shorter search shows no progress bar.
 
 Fitness = Callable[[np.ndarray], np.ndarray]
 
 
-def residual_fitness(views: list[View], price: float) -> Fitness:
-    """Minus the residual, and minus `price` for each unit kept."""
-    return lambda masks: -residuals(views, masks) - price * masks.sum(axis=1)
+def residual_fitness(statistics: list[InputStatistics], multiplier: float) -> Fitness:
+    """-(residual + multiplier * units kept), with a Lagrange multiplier for the width."""
+    return lambda masks: -residuals(statistics, masks) - multiplier * masks.sum(axis=1)
 
 
 def with_badness(fitness: Fitness, badness: np.ndarray) -> Fitness:

@@ -12,17 +12,17 @@ from keras_iobox._graph.layers import LayerChoice
 from keras_iobox._graph.probes import inference
 from keras_iobox._graph.units import Group, Units
 from keras_iobox._methods.genetic import Generation
-from keras_iobox._methods.least_squares import View, costs_along, greedy_order
+from keras_iobox._methods.least_squares import InputStatistics, costs_along, greedy_order
 from keras_iobox._pruning import genetic_search
 from keras_iobox._pruning.accuracy import MaskedAccuracy, class_labels
 from keras_iobox._pruning.badness import measure_badness, objective
-from keras_iobox._pruning.budget import Spender
+from keras_iobox._pruning.budget import Allocator
 from keras_iobox._pruning.calibration import Calibration, distance
 from keras_iobox._pruning.eligible import eligible_groups
 from keras_iobox._pruning.refit import Changes, masked, refitted
 from keras_iobox._pruning.settings import Badness, Budget, Genetic
+from keras_iobox._pruning.statistics import measure_statistics
 from keras_iobox._pruning.tolerance import allowed_distance
-from keras_iobox._pruning.views import measure_views
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class _Ranking:
     """Each group's living units in the order to remove them, and what each removal costs."""
 
     groups: list[Group]
-    views: list[list[View]]
+    statistics: list[list[InputStatistics]]
     orders: list[np.ndarray]
     costs: list[np.ndarray]
     badness: np.ndarray | None
@@ -66,7 +66,7 @@ class Pruner:
         withhold = recipe.budget.fraction is None
         self._calibration = Calibration(model, data, withhold, self._rng)
         self._batches = self._calibration.batches
-        self._spender = Spender(recipe.budget, self.units, self.groups, self._batches[0].x)
+        self._allocator = Allocator(recipe.budget, self.units, self.groups, self._batches[0].x)
         self._check_labels()
 
     def _check_labels(self) -> None:
@@ -74,7 +74,8 @@ class Pruner:
         if isinstance(method, Genetic) and method.fitness != "residual":
             for batch in self._batches:
                 class_labels(self.units, batch)
-        if (error := _badness_error(method)) is None:
+        error = _badness_error(method)
+        if error is None:
             return
         try:
             if self._batches[0].y is None:
@@ -93,16 +94,18 @@ class Pruner:
         units, method = self.units, self._recipe.method
         alive = units.alive()
         groups = [replace(group, units=group.units[alive[group.units]]) for group in self.groups]
-        views = measure_views(units, groups, self._calibration, self._recipe.refit, self._rng)
+        statistics = measure_statistics(
+            units, groups, self._calibration, self._recipe.refit, self._rng
+        )
         error = _badness_error(method)
         badness = measure_badness(units, groups, self._batches, error) if error else None
         if isinstance(method, Badness) and badness is not None:
             ranked = badness * (1 if method.remove == "lowest" else -1)
             orders = [np.argsort(ranked[group.units], kind="stable") for group in groups]
         else:
-            orders = [greedy_order(own) for own in views]
-        costs = [costs_along(own, order) for own, order in zip(views, orders, strict=True)]
-        return _Ranking(groups, views, orders, costs, badness)
+            orders = [greedy_order(own) for own in statistics]
+        costs = [costs_along(own, order) for own, order in zip(statistics, orders, strict=True)]
+        return _Ranking(groups, statistics, orders, costs, badness)
 
     def _first(self, ranking: _Ranking, counts: np.ndarray) -> np.ndarray:
         removed = np.zeros(self.units.count, bool)
@@ -122,8 +125,8 @@ class Pruner:
     def ladder(self, shares: np.ndarray) -> tuple[list[np.ndarray], list[float]]:
         """The units to remove that keep each of `shares` of what can go, and the sizes left."""
         ranking = self._rank()
-        rungs, sizes = self._spender.ladder(ranking.costs, shares)
-        return [self._first(ranking, counts) for counts in rungs], sizes
+        steps, sizes = self._allocator.ladder(ranking.costs, shares)
+        return [self._first(ranking, counts) for counts in steps], sizes
 
     def choose(self, verbose: int, labelled: Batch | None = None) -> Choice:
         """`labelled` rows, if there are any, show how accurate the model is."""
@@ -138,14 +141,15 @@ class Pruner:
         def close_enough(removed: np.ndarray) -> bool:
             return distance_at(removed.tobytes()) <= most
 
-        counts = self._spender.spend(ranking.costs, lambda counts: close_enough(first(counts)))
+        counts = self._allocator.allocate(ranking.costs, lambda counts: close_enough(first(counts)))
         choice = Choice(first(counts), ranking.badness)
         if isinstance(method, Genetic):
-            # A unit is worth as much as the dearest one that the greedy choice gave up.
+            # Keeping a unit is charged what the dearest one cost that the greedy choice gave up.
             pairs = zip(ranking.costs, counts, strict=True)
-            price = max(own[:count].max(initial=0) for own, count in pairs)
-            for group, own in zip(ranking.groups, ranking.views, strict=True):
-                self._evolve(choice, group, own, price * method.free, verbose)
+            dearest = max(own[:count].max(initial=0) for own, count in pairs)
+            multiplier = dearest if method.free else 0.0
+            for group, own in zip(ranking.groups, ranking.statistics, strict=True):
+                self._evolve(choice, group, own, multiplier, verbose)
             if self._unpruned and not method.free and not close_enough(choice.removed):
                 choice.removed = first(counts)
         if self._unpruned:
@@ -153,13 +157,18 @@ class Pruner:
         return choice
 
     def _evolve(
-        self, choice: Choice, group: Group, views: list[View], price: float, verbose: int
+        self,
+        choice: Choice,
+        group: Group,
+        statistics: list[InputStatistics],
+        multiplier: float,
+        verbose: int,
     ) -> None:
         method = self._recipe.method
         assert isinstance(method, Genetic)
         greedy = ~choice.removed[group.units]
         choice.removed[group.units] = False
-        fitness = genetic_search.residual_fitness(views, price)
+        fitness = genetic_search.residual_fitness(statistics, multiplier)
         if method.fitness != "residual":
             others = list(masked(self.units, choice.removed).values())
             fitness = MaskedAccuracy(self.units, group, self._batches, others)

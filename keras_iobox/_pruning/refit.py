@@ -15,7 +15,9 @@ from keras_iobox._graph.units import Units
 from keras_iobox._methods import least_squares, structure
 from keras_iobox._methods.clustering import Ties
 
-_DESIGN_NUMBERS = 2**26
+# A regression takes this many rows for each unknown of a column, so that it does not overfit;
+# but no fewer than are cheap anyway, and no more than fit in 256 MB.
+_ROWS_AN_UNKNOWN, _CHEAP_ROWS, _DESIGN_NUMBERS = 16, 2**15, 2**26
 
 # New values for some variables, by each variable's id.
 Changes = dict[int, tuple[keras.Variable, np.ndarray]]
@@ -25,7 +27,8 @@ def masks(units: Units, removed: np.ndarray) -> dict[Reader, np.ndarray]:
     """For each reader of a removed unit, the weights of its kernel that read one."""
     found = {}
     for reader in units.readers:
-        if (rows := removed[units.of[reader.slots]]).any():
+        rows = removed[units.of[reader.slots]]
+        if rows.any():
             shape = reader.geometry.matrix(np.empty(reader.kernel.shape, bool)).shape
             found[reader] = reader.geometry.kernel_from(np.broadcast_to(rows[:, None], shape))
     return found
@@ -71,7 +74,8 @@ def refitted(units: Units, removed: np.ndarray, batches: list[Batch]) -> Changes
             kernel = reader.matrix()
             kept = ~removed[units.of[reader.slots]]
             width = kernel.shape[0] * kernel.shape[1]
-            most = min(max(16 * width, 2**15), _DESIGN_NUMBERS // width) // len(batches) + 1
+            rows = min(max(_ROWS_AN_UNKNOWN * width, _CHEAP_ROWS), _DESIGN_NUMBERS // width)
+            most = rows // len(batches) + 1
             for seed, (old, new) in enumerate(zip(originals, pruned, strict=True)):
                 target = reader.geometry.patches(received(reader, step, old, []), most, seed)
                 inputs = reader.geometry.patches(

@@ -12,22 +12,22 @@ def layer(width, rows=2000):
     return units - units.mean(axis=0), rng.normal(size=(width, 5))
 
 
-def view_of(units, kernel):
-    return ls.View(np.linalg.inv(units.T @ units), kernel @ kernel.T)
+def statistics_of(units, kernel):
+    return ls.InputStatistics(np.linalg.inv(units.T @ units), kernel @ kernel.T)
 
 
 def test_residual_is_the_error_of_a_real_refit():
     units, kernel = layer(12)
     keep = np.random.default_rng(1).random((20, 12)) < 0.6
     expected = [np.linalg.lstsq(units[:, mask], units @ kernel)[1].sum() for mask in keep]
-    assert ls.residuals([view_of(units, kernel)], keep) == pytest.approx(expected)
+    assert ls.residuals([statistics_of(units, kernel)], keep) == pytest.approx(expected)
 
 
 def test_greedy_takes_the_cheapest_unit_each_time_and_its_costs_add_up():
-    views = [view_of(*layer(12))]
-    order, keep = ls.greedy_order(views), np.ones(12, bool)
-    for unit, total in zip(order, np.cumsum(ls.costs_along(views, order)), strict=True):
-        options = np.where(keep, ls.residuals(views, keep & ~np.eye(12, dtype=bool)), np.inf)
+    statistics = [statistics_of(*layer(12))]
+    order, keep = ls.greedy_order(statistics), np.ones(12, bool)
+    for unit, total in zip(order, np.cumsum(ls.costs_along(statistics, order)), strict=True):
+        options = np.where(keep, ls.residuals(statistics, keep & ~np.eye(12, dtype=bool)), np.inf)
         assert (unit, total) == (options.argmin(), pytest.approx(options.min()))
         keep[unit] = False
 
@@ -37,7 +37,7 @@ def test_only_one_of_two_twins_goes_early(width):
     units, kernel = layer(width // 2)
     twins, kernel = np.tile(units, 2), np.tile(kernel, (2, 1))
     twins += np.random.default_rng(1).normal(size=(2000, 1)) * 1e-3
-    order = ls.greedy_order([ls.make_view(twins.T @ twins, kernel @ kernel.T, True)])
+    order = ls.greedy_order([ls.input_statistics(twins.T @ twins, kernel @ kernel.T, True)])
     early = order[: max(width // 8, 4)] % (width // 2)
     assert sorted(order) == list(range(width))
     assert len(set(early)) >= 0.85 * len(early)
@@ -59,3 +59,11 @@ def test_restricted_refit_recovers_a_change_of_centroids():
     change, _ = ls.refit(units, units @ np.round(kernel) * 0.5, True, ties.nearest)
     assert change == pytest.approx(np.round(kernel) * 0.5, abs=0.03)
     assert len(np.unique(change)) == ties.count
+
+
+def test_moments_add_up_over_batches_and_centre_each_copy_on_its_own():
+    moments = ls.Moments()
+    moments.add(np.array([[[1.0, 0], [10, 0]]]))
+    moments.add(np.array([[[3.0, 4], [10, 0]]]))
+    assert moments.mean_product().tolist() == [[210 / 4, 3], [3, 4]]
+    assert moments.mean_product(centred=True).tolist() == [[0.5, 1], [1, 2]]

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from keras_iobox._methods.allocation import Measure, removal_path
+from keras_iobox._methods.allocation import ModelSize, removal_path
 from keras_iobox._methods.genetic import evolve
 
 
@@ -25,13 +25,13 @@ def test_genetic_algorithm_finds_a_planted_mask(selection, free):
 
 def test_removal_goes_where_it_costs_least_for_the_size_saved():
     costs = [np.array([1.0, 5, 9]), np.array([2.0, 3, 4])]
-    path = removal_path(costs, np.zeros(2, int), Measure.of_units([3, 3]), 1)
+    path = removal_path(costs, np.zeros(2, int), ModelSize.of_units([3, 3]), 1)
     assert [list(step) for step in path] == [[0, 0], [1, 0], [1, 1], [1, 2], [2, 2]]
-    plain = Measure.of_units([3, 3])
-    weighted = Measure(np.array([10.0, 1]), plain.sizes, plain.shrinkage)
+    plain = ModelSize.of_units([3, 3])
+    weighted = ModelSize(np.array([10.0, 1]), plain.sizes, plain.per_unit)
     assert list(list(removal_path(costs, np.zeros(2, int), weighted, 1))[2]) == [2, 0]
 
 
 def test_widths_only_stop_at_multiples():
-    path = removal_path([np.ones(20)], np.zeros(1, int), Measure.of_units([20]), 8)
+    path = removal_path([np.ones(20)], np.zeros(1, int), ModelSize.of_units([20]), 8)
     assert [20 - step[0] for step in path] == [20, 16, 8]
