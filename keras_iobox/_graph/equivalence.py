@@ -1,4 +1,4 @@
-"""Checking that a copy of a model computes what the model does."""
+"""Checking on random inputs that a copy computes what its model does, and that a rule is true."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,6 +8,8 @@ import numpy as np
 from keras import layers
 
 from keras_iobox._data import to_numpy, to_tensors
+from keras_iobox._graph.geometry import Geometry
+from keras_iobox._graph.graph import Step
 from keras_iobox._graph.layers import walk
 from keras_iobox._graph.probes import inference, together
 from keras_iobox._keras_internals.layers import on_call
@@ -91,3 +93,33 @@ def difference(
                 mode = "training" if training else "inference"
                 return f"in {mode}, output {index} differs by {change / (size or 1):.1%}"
     return None
+
+
+def check_reads_its_input(geometry: Geometry, step: Step, label: str) -> None:
+    """Raise if the weights that a rule says read the first channel matter when that is zero.
+
+    Shapes cannot tell the wrong axis of a square kernel, nor that something precedes the product.
+    """
+    if len(step.inputs) > 1:
+        return
+    rng, (declared,) = np.random.default_rng(0), step.inputs
+    inputs = rng.normal(size=[size or _PROBE_ROWS for size in declared.shape]).astype("float32")
+    inputs[..., 0] = 0
+    usual = rng.normal(size=geometry.kernel.shape).astype("float32") / geometry.input_width**0.5
+    changed = usual.copy()
+    np.moveaxis(changed, geometry.input_axis, 0)[0] += 1
+
+    def output(kernel: np.ndarray) -> np.ndarray:
+        with inference([(geometry.kernel, kernel)]):
+            return to_numpy(step.run({declared: keras.ops.cast(inputs, declared.dtype)})[0])
+
+    try:
+        before, again, after = output(usual), output(usual), output(changed)
+    except Exception:  # The layer may need other lengths or values.
+        return
+    if np.array_equal(before, again) and not np.allclose(before, after, _TOLERANCE, _NEGLIGIBLE):
+        raise ValueError(
+            f"The rule for {label} says that axis {geometry.input_axis} of {geometry.kernel.path} "
+            "multiplies the input's channels, but the weights of a channel that is zero change the "
+            "output. Check `input_axis`, and that nothing comes before the product."
+        )

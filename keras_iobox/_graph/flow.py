@@ -4,6 +4,8 @@ Each channel of each tensor is a *slot*: a number. Rules pass slots on, make new
 those that can only be removed together (`Flow.tie`). A set of coupled slots is one *unit*.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,7 +13,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from keras_iobox._graph.equivalence import check_reads_its_input
+from keras_iobox._graph.geometry import DeclaredMatrix
 from keras_iobox._graph.graph import Step, Value
+from keras_iobox._graph.probes import on_output
 from keras_iobox._graph.readers import Producer, Reader
 
 
@@ -71,6 +76,7 @@ class Flow:
         self.step = step
         self.label = f"{type(step.operation).__name__} {step.operation.name!r}"
         self.described: set[Value] = set()
+        self.made: np.ndarray | None = None
         self._dependencies = dependencies
 
     def channels(self, value: Value | None = None) -> Channels | None:
@@ -117,6 +123,66 @@ class Flow:
         resized = Resized(slots, changes)
         earlier = self._dependencies.resized.setdefault(id(self.step.operation), resized)
         self.tie(earlier.slots, slots)
+
+    def make(self, width_key: str) -> np.ndarray:
+        """Slots for the layer's own units, whose number is `width_key` in its config.
+
+        Declare them with `output`. They must lie along the last axis.
+        """
+        layer = self.step.operation
+        config, width = layer.get_config(), self.step.outputs[0].shape[-1]
+        if width is None or config.get(width_key) != width:
+            raise ValueError(
+                f"The rule for {self.label} makes units by the key {width_key!r}, but the layer's "
+                f"config is {config} and its output has {width} channels on the last axis. Pass "
+                "the constructor's argument that sets this number, as `get_config` returns it."
+            )
+        units = self.new(width)
+        self.resize(units, lambda left: {width_key: left})
+        self.add_producer(Producer(layer, units, functools.partial(on_output, layer)))
+        self.made = units
+        return units
+
+    def read(
+        self,
+        kernel: keras.Variable,
+        input_axis: int = 0,
+        *,
+        bias: keras.Variable | None = None,
+        units: np.ndarray | None = None,
+    ) -> None:
+        """Declare that the layer begins with `x @ kernel + bias`, on its first input's last axis.
+
+        The units before it can then be removed, and `kernel` and `bias` are refitted.
+
+        Args:
+            kernel: A weight of two axes.
+            input_axis: 0 if its shape is (inputs, outputs), 1 if it is (outputs, inputs).
+            bias: The weight that is added to the product, if any.
+            units: The slots from `make`, if each output of the product feeds only its own unit.
+        """
+        layer = self.step.operation
+        if not any(kernel is weight for weight in layer.weights) or kernel.ndim != 2:
+            raise ValueError(
+                f"The rule for {self.label} must read one of the layer's own weights, with two "
+                f"axes. Received: kernel={kernel!r}"
+            )
+        if input_axis not in (0, 1):
+            raise ValueError(f"`input_axis` must be 0 or 1. Received: input_axis={input_axis!r}")
+        slots = self.input()
+        self.carry(kernel, slots, input_axis)
+        outputs = kernel.shape[1 - input_axis]
+        if bias is not None and math.prod(bias.shape) != outputs:
+            raise ValueError(
+                f"The rule for {self.label} gave a bias of shape {bias.shape} for a kernel with "
+                f"{outputs} outputs. Pass the weight that is added to the product, or None."
+            )
+        if units is not None:
+            self.carry(kernel, units, 1 - input_axis)
+            self.carry(bias, units)
+        geometry = DeclaredMatrix(layer, kernel, input_axis)
+        check_reads_its_input(geometry, self.step, self.label)
+        self.add_reader(Reader(geometry, slots, units, bias))
 
     def new(self, count: int, constant: Any = False) -> np.ndarray:
         """New slots. `constant` marks those whose value provably ignores the model's input."""

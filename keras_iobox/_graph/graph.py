@@ -40,6 +40,13 @@ class Step:
         leaves = keras.tree.flatten((self.args, self.kwargs))
         return [leaf for leaf in leaves if isinstance(leaf, Value)]
 
+    def run(self, tensors: dict[Value, Any]) -> list[Any]:
+        args, kwargs = keras.tree.map_structure(
+            lambda leaf: tensors[leaf] if isinstance(leaf, Value) else leaf,
+            (self.args, self.kwargs),
+        )
+        return keras.tree.flatten(self.operation(*args, **kwargs))
+
 
 class Entry(keras.Operation):
     """A tensor entering a nested model, which casts it. All calls of that model share this."""
@@ -111,12 +118,7 @@ class Graph:
 
     def advance(self, step: Step, tensors: dict[Value, Any]) -> None:
         """Run one step on `tensors`, and drop those that no later step needs."""
-        args, kwargs = keras.tree.map_structure(
-            lambda leaf: tensors[leaf] if isinstance(leaf, Value) else leaf,
-            (step.args, step.kwargs),
-        )
-        results = keras.tree.flatten(step.operation(*args, **kwargs))
-        tensors.update(zip(step.outputs, results, strict=True))
+        tensors.update(zip(step.outputs, step.run(tensors), strict=True))
         for value in step.inputs:
             if self.consumers[value][-1] is step and value not in self.outputs:
                 tensors.pop(value, None)

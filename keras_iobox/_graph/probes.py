@@ -45,6 +45,17 @@ def on_input(layer: keras.Layer, change: Callable[[Any], Any]) -> AbstractContex
     return on_call(layer, wrapper)
 
 
+def on_output(layer: keras.Layer, change: Callable[[Any], Any]) -> AbstractContextManager:
+    """Pass the layer's first output through `change`."""
+
+    def wrapper(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        outputs = call(*args, **kwargs)
+        first, *others = keras.tree.flatten(outputs)
+        return keras.tree.pack_sequence_as(outputs, [change(first), *others])
+
+    return on_call(layer, wrapper)
+
+
 Tap = Callable[[Callable[[Any], Any]], AbstractContextManager]
 
 

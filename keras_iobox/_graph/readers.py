@@ -19,7 +19,8 @@ class Producer:
     """A layer that makes units.
 
     Attributes:
-        tap: Reaches the units' pre-activations, where each fills `span` channels along `axis`.
+        tap: Reaches the units' pre-activations, or a custom layer's outputs. Each unit fills
+            `span` channels there, along `axis`.
     """
 
     layer: keras.Layer

@@ -25,7 +25,7 @@ def rule(*kinds: type | str) -> Callable[[Rule], Rule]:
 
 
 def register_rule(layer_class: type[keras.Layer], function: Rule) -> None:
-    """Let units be removed through a custom layer that treats each channel on its own.
+    """Let units be removed from a custom layer, before it, or through it.
 
     Args:
         layer_class: The custom layer's class. Subclasses need their own rule.
@@ -39,7 +39,13 @@ def register_rule(layer_class: type[keras.Layer], function: Rule) -> None:
         flow.carry(layer.gamma, slots)
         flow.output(slots, axis=-1)
 
+    def linear_rule(layer, flow):
+        units = flow.make("units")
+        flow.read(layer.kernel, bias=layer.bias, units=units)
+        flow.output(units)
+
     iobox.register_rule(LayerScale, layer_scale_rule)
+    iobox.register_rule(Linear, linear_rule)
     ```
     """
     if not (isinstance(layer_class, type) and issubclass(layer_class, keras.Layer)):
@@ -51,7 +57,13 @@ def register_rule(layer_class: type[keras.Layer], function: Rule) -> None:
 
     def cautious(layer: keras.Layer, flow: Flow) -> None:
         function(layer, flow)
-        if channels := flow.channels(flow.step.outputs[0]):
+        channels = flow.channels(flow.step.outputs[0])
+        if flow.made is not None and (channels is None or channels.axis != -1):
+            raise ValueError(
+                f"The rule for {flow.label} makes units, but does not declare them. End it with "
+                "`flow.output(units)`."
+            )
+        if channels is not None:
             # The layer may blend in another input, so a constant channel need not stay so.
             flow.output(flow.remark(channels.slots, False), channels.axis)
 

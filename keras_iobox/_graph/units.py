@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from keras_iobox._graph import weighted_rules  # noqa: F401  (fills the table of rules)
+from keras_iobox._graph.geometry import is_stock
 from keras_iobox._graph.graph import Graph
 from keras_iobox._graph.layers import walk
 from keras_iobox._graph.readers import Producer, Reader
@@ -136,6 +137,7 @@ class Units:
             and not getattr(norm, "renorm", False)  # It reads its moving mean in training too.
             and reader.layer is reader.steps[0].operation
             and reader.outputs is not None
+            and is_stock(reader.layer)
             and reader.layer.activation is keras.activations.linear
             and value not in self.graph.outputs
             and (norm.axis - reader.geometry.channel_axis) % len(value.shape) == 0
