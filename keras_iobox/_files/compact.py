@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import keras
 from keras_iobox._arguments import check_integer
 from keras_iobox._files import h5_format, iobox_format, keras_format, storage
 from keras_iobox._graph.surgery import check_built
-from keras_iobox._keras_internals.saving import before_each_variable
+from keras_iobox._keras_internals.saving import limited_variables
 
 _ENCODERS = {".keras": keras_format.encode, ".iobox": iobox_format.encode}
 _READABLE = (*_ENCODERS, ".h5", ".hdf5")
@@ -81,6 +81,9 @@ def load_compact(
             warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
             return keras.saving.load_model(source, **options)
 
+    def too_large(declared: int) -> Exception:
+        return iobox_format.TooLarge(path, f"layers of {declared:,} bytes", size_limit)
+
     with storage.local_copy(path) as source:
         if suffix == ".keras":
             keras_format.check(source, path)
@@ -88,7 +91,7 @@ def load_compact(
         with storage.scratch_folder() as folder:
             if suffix == ".iobox":
                 iobox_format.unpack(source, path, folder, size_limit)
-                with before_each_variable(_size_counter(path, size_limit)):
+                with limited_variables(size_limit, too_large):
                     return load(folder)
             mended = folder / "mended.h5"
             mended.write_bytes(h5_format.mended(source, path))
@@ -98,19 +101,6 @@ def load_compact(
 def file_size(model: keras.Model, suffix: str) -> int:
     """The bytes of the file that `save_compact` would write."""
     return len(_ENCODERS[suffix](model))
-
-
-def _size_counter(path: str, size_limit: int) -> Callable[[int], None]:
-    """Adds up the bytes of a model's variables, and raises once they pass `size_limit`."""
-    declared = 0
-
-    def count(size: int) -> None:
-        nonlocal declared
-        declared += size
-        if declared > size_limit:
-            raise iobox_format.TooLarge(path, f"layers of {declared:,} bytes", size_limit)
-
-    return count
 
 
 def _suffix(path: str | os.PathLike[str], allowed: Collection[str]) -> str:

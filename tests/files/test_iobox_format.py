@@ -239,12 +239,19 @@ def test_damage_behind_a_right_checksum_is_refused_too(either_coder, tmp_path):
         load(with_manifest(content, lambda _, __, assets: assets.update({"../x": ""})), tmp_path)
 
 
+def add_layer_that_reads_its_weights_in_build(config, entries, assets):
+    built = {"build_config": {"input_shape": [None, 10**12]}}
+    layer = keras.layers.serialize(layers.Normalization()) | built
+    config["config"]["layers"].insert(1, layer)
+
+
 @pytest.mark.parametrize(
     "edit",
     [
         lambda config, entries, _: entries[0][2].append(10**12),
         lambda config, entries, _: config["config"]["layers"][1]["config"].update(units=10**12),
         lambda config, entries, assets: assets.update(vocabulary=" " * 2**21),
+        add_layer_that_reads_its_weights_in_build,
     ],
 )
 def test_a_huge_declared_size_is_refused_before_it_is_allocated(edit, tmp_path):
