@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import array, mlp
+from helpers import KERAS, array, mlp
 from keras import layers
 
 from keras_iobox._graph.layers import parts
@@ -86,7 +86,15 @@ def test_a_copy_draws_the_same_noise():
 
 
 @pytest.mark.parametrize(
-    "layer", [layers.Normalization, lambda: layers.IntegerLookup(output_mode="tf_idf")]
+    "layer",
+    [
+        layers.Normalization,
+        layers.IntegerLookup,
+        pytest.param(
+            lambda: layers.IntegerLookup(output_mode="tf_idf"),
+            marks=pytest.mark.skipif(KERAS < (3, 15), reason="this Keras cannot load it either"),
+        ),
+    ],
 )
 def test_a_copy_has_what_adapt_found(layer):
     x = np.array([[3, 4], [3, 9], [5, 3]])
