@@ -111,6 +111,8 @@ def check_built(model: Any, argument: str = "model") -> None:
 
 
 class _Surgeon:
+    """Calls a copy of each layer as the graph does, at the widths that `alive` leaves."""
+
     def __init__(
         self,
         units: Units,
@@ -136,11 +138,11 @@ class _Surgeon:
         """A subclass with nothing to lose keeps its class, as a KerasHub backbone must."""
         if not self._keep_classes or comes_with_keras(type(model)):
             return False
-        dependencies, inside = self._units.dependencies, {id(place.layer) for place in walk(model)}
+        dependencies = self._units.dependencies
+        inside = {id(place.layer) for place in walk(model)}
         steps = [step for step in self._units.graph.steps if id(step.operation) in inside]
-        channels = (
-            dependencies.channels.get(v) for step in steps for v in (*step.inputs, *step.outputs)
-        )
+        values = [value for step in steps for value in (*step.inputs, *step.outputs)]
+        channels = map(dependencies.channels.get, values)
         resized = (dependencies.resized.get(id(step.operation)) for step in steps)
         return all(self._kept(found.slots).all() for found in (*channels, *resized) if found)
 
@@ -154,7 +156,8 @@ class _Surgeon:
         inputs = []
         for old, new in zip(function.inputs, given, strict=True):
             config = declared[id(old)].get_config()
-            shape = [size and now for size, now in zip(old.shape, new.shape, strict=True)]
+            sizes = zip(old.shape, new.shape, strict=True)
+            shape = [None if before is None else now for before, now in sizes]
             config["batch_shape"] = (old.shape[0], *shape[1:])
             inputs.append(keras.layers.InputLayer.from_config(config).output)
         if not isinstance(model, keras.Sequential):
