@@ -9,7 +9,8 @@ import keras
 import numpy as np
 
 from keras_iobox._arguments import check_integer
-from keras_iobox._compress.sources import Source, is_stateful, row_count, take
+from keras_iobox._compress.rows import is_stateful
+from keras_iobox._compress.sources import Source, row_count, take
 from keras_iobox._data import (
     Batch,
     as_arrays,

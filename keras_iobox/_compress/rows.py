@@ -18,10 +18,18 @@ def method(model: keras.Model, name: str) -> Callable[..., Any]:
     return functools.partial(getattr(owner, name), model)
 
 
+def _stateful_layers(model: keras.Model) -> list[keras.Layer]:
+    return [place.layer for place in walk(model) if getattr(place.layer, "stateful", False)]
+
+
+def is_stateful(model: keras.Model) -> bool:
+    return bool(_stateful_layers(model))
+
+
 def reset_states(model: keras.Model) -> None:
-    for place in walk(model):
-        if isinstance(place.layer, keras.layers.RNN) and place.layer.stateful:
-            place.layer.reset_state()
+    for layer in _stateful_layers(model):
+        if isinstance(layer, keras.layers.RNN):
+            layer.reset_state()
 
 
 def predict(model: keras.Model, rows: Batch, batch_size: int) -> Any:

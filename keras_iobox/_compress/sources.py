@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_iobox._compress.rows import is_stateful
 from keras_iobox._data import (
     Batch,
     Replayed,
@@ -23,7 +24,6 @@ from keras_iobox._data import (
     stream,
     unpack,
 )
-from keras_iobox._graph.layers import walk
 
 # A source of unknown length that goes beyond either of these is taken to be endless.
 _MOST_BATCHES, _MOST_BYTES = 20_000, 2**31
@@ -193,7 +193,3 @@ def take(data: Any, rows: np.ndarray) -> Any:
         return for_keras(Batch(keras.ops.convert_to_numpy(array)[rows])).x
 
     return map_arrays(of, unpack(data)).as_tuple()
-
-
-def is_stateful(model: keras.Model) -> bool:
-    return any(getattr(place.layer, "stateful", False) for place in walk(model))
