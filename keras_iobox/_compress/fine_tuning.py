@@ -85,13 +85,20 @@ class FineTuner:
             return None
 
         model = self._widths.build(index)
-        learning_rate = peak_learning_rate(start.weight_rms, bits, self._steps)
-        if not self._fit(model, bits, learning_rate_scale * learning_rate):
+        peak = learning_rate_scale * peak_learning_rate(start.weight_rms, bits, self._steps)
+        balance = balanced_loss_weights(model, self._trials.evaluator.guards)
+        compile_like(model, model, optimizer=_adam(peak, self._steps), **balance)
+        if not self._fit(model, bits):
             return None
         reset_states(model)
         model = narrow_copy(model)  # Training leaves units whose weights are all zero.
-        compile_like(model, self._widths.model)
+        if balance:  # It is judged by the user's own loss weights.
+            compile_like(model, self._widths.model)
+        self._round_vectors(model, size, bits)
+        return self._trials.add(FINE_TUNED, model)
 
+    def _round_vectors(self, model: keras.Model, size: float, bits: float) -> None:
+        """Round the biases and scales: finely, or as coarsely as the budget demands."""
         rounder = Rounder(model, [], vectors(model), self._calibration)
         multiplier = self._vector_error / max(rounder.count, 1)
         rounder.round(multiplier)
@@ -103,7 +110,6 @@ class FineTuner:
                 break
             rounder.round(factor * multiplier)
             reached = self._target.size(model)
-        return self._trials.add(FINE_TUNED, model)
 
     def _start(self, index: int) -> _Start:
         if index not in self._starts:
@@ -113,10 +119,8 @@ class FineTuner:
             self._starts[index] = _Start(len(weights), rms(weights), beside)
         return self._starts[index]
 
-    def _fit(self, model: keras.Model, bits: float, learning_rate: float) -> bool:
+    def _fit(self, model: keras.Model, bits: float) -> bool:
         """Train `model` down to `bits` for each weight. Whether that ended with a finite loss."""
-        loss_weights = balanced_loss_weights(model, self._trials.evaluator.guards)
-        compile_like(model, model, optimizer=_adam(learning_rate, self._steps), **loss_weights)
         owners = {id(kernel.place.owner) for kernel in usable_kernels(model)}
         stage = RateAware(
             bits,
