@@ -18,6 +18,7 @@ from keras_iobox._compress.widths import Widths
 from keras_iobox._data import to_numpy, unpack
 from keras_iobox._graph.copying import compile_like
 from keras_iobox._graph.surgery import narrow_copy
+from keras_iobox._keras_internals.data import declared_output_names
 from keras_iobox._methods.rate import rms
 from keras_iobox._pruning.calibration import Calibration
 from keras_iobox._training.rate_aware import RateAware
@@ -175,7 +176,7 @@ def balanced_loss_weights(model: keras.Model, guards: list[Guard]) -> dict[str, 
     by_output = {g.output: g for g in guards if g.metric == f"{g.output}_loss" and g.gain > 0}
     total_gain = next((guard.gain for guard in guards if guard.metric == "loss"), math.nan)
     is_named = isinstance(model.loss, dict)
-    names = list(model.loss) if is_named else getattr(model, "output_names", None) or []
+    names = list(model.loss) if is_named else declared_output_names(model)
     if len(names) < 2 or set(names) != set(by_output) or not total_gain > 0:
         return {}
     scale = total_gain / sum(guard.gain / guard.allowed for guard in by_output.values())

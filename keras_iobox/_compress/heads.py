@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import keras
 import numpy as np
 
+from keras_iobox._keras_internals.data import declared_output_names
 from keras_iobox._pruning.calibration import as_table
 
 # A logit at which a probability rounds to one in float32.
@@ -142,9 +143,9 @@ def recognise(labels: list[np.ndarray], outputs: list[np.ndarray]) -> Head | Non
 def output_names(model: keras.Model, outputs: Any) -> list[str]:
     """A name for each flat output, as Keras uses it in the names of losses and metrics."""
     paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
-    own = getattr(model, "output_names", None) or []
+    own = declared_output_names(model)
     if not isinstance(outputs, dict) and len(own) == len(paths):
-        return list(own)
+        return own
     return ["/".join(map(str, path)) or "output" for path in paths]
 
 

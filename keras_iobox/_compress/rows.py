@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_iobox._data import Batch, Replayed, concatenate, for_keras, has_preprocessor
 from keras_iobox._graph.layers import walk
-from keras_iobox._keras_internals.layers import replaced
+from keras_iobox._keras_internals.data import reporting_each_batch
 
 
 def method(model: keras.Model, name: str) -> Callable[..., Any]:
@@ -75,7 +75,7 @@ class Rows:
         That is exact for a mean, and right to first order for a metric such as AUC.
         """
         record = _RunningLogs()
-        with replaced(model, "steps_per_execution", 1):
+        with reporting_each_batch(model):
             final = method(model, "evaluate")(
                 **self._arguments, callbacks=[record], verbose=0, return_dict=True
             )
@@ -94,7 +94,7 @@ def as_number(value: Any) -> float:
 
 
 def interleaved(batches: list[Batch]) -> list[Batch]:
-    """One batch of each shape comes first: TensorFlow learns from the first two which axes vary."""
+    """One batch of each shape comes first: see `BATCHES_THAT_SET_SHAPES`."""
     first = {batch.row_shapes: batch for batch in reversed(batches)}
     leading = {id(batch) for batch in first.values()}
     return sorted(batches, key=lambda batch: id(batch) not in leading)

@@ -24,6 +24,7 @@ from keras_iobox._data import (
     stream,
     unpack,
 )
+from keras_iobox._keras_internals.data import BATCHES_THAT_SET_SHAPES
 
 # A source of unknown length that goes beyond either of these is taken to be endless.
 _MOST_BATCHES, _MOST_BYTES = 20_000, 2**31
@@ -127,7 +128,7 @@ class Source:
 
 
 class _Endless(keras.utils.PyDataset):
-    """An endless iterator of batches, in epochs of `steps`."""
+    """Endless batches, in epochs of `steps`. If `varied`, their shapes may differ."""
 
     def __init__(self, batches: Iterator[Batch], steps: int, varied: bool) -> None:
         super().__init__()
@@ -139,9 +140,10 @@ class _Endless(keras.utils.PyDataset):
 
     def __getitem__(self, index: int) -> tuple:
         batch = next(self._batches)
-        # TensorFlow learns from the first two batches which axes vary.
-        for _ in range(_SHAPE_TRIES if index == 1 and self._varied else 0):
-            if batch.row_shapes == self._last_shapes:
+        if self._varied and index == BATCHES_THAT_SET_SHAPES - 1:
+            for _ in range(_SHAPE_TRIES):
+                if batch.row_shapes != self._last_shapes:
+                    break
                 batch = next(self._batches)
         self._last_shapes = batch.row_shapes
         return for_keras(batch).as_tuple()

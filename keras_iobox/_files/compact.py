@@ -1,9 +1,8 @@
 """Saving and loading a model in the format that its path names."""
 
+import functools
 import os
-import warnings
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -11,7 +10,7 @@ import keras
 from keras_iobox._arguments import check_integer
 from keras_iobox._files import h5_format, iobox_format, keras_format, storage
 from keras_iobox._graph.surgery import check_built
-from keras_iobox._keras_internals.saving import limited_variables
+from keras_iobox._keras_internals.saving import limited_variables, load_without_optimizers
 
 _ENCODERS = {".keras": keras_format.encode, ".iobox": iobox_format.encode}
 _READABLE = (*_ENCODERS, ".h5", ".hdf5")
@@ -73,13 +72,9 @@ def load_compact(
     """
     check_integer("size_limit", size_limit, 1)
     suffix, path = _suffix(path, _READABLE), os.fspath(path)
-    options = {"custom_objects": custom_objects, "compile": False, "safe_mode": safe_mode}
-
-    def load(source: Path) -> keras.Model:
-        with warnings.catch_warnings():
-            # A KerasHub task compiles itself, and would miss the state that is left out on purpose.
-            warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
-            return keras.saving.load_model(source, **options)
+    load = functools.partial(
+        load_without_optimizers, custom_objects=custom_objects, safe_mode=safe_mode
+    )
 
     def too_large(declared: int) -> Exception:
         return iobox_format.TooLarge(path, f"layers of {declared:,} bytes", size_limit)

@@ -11,8 +11,8 @@ import os
 import shutil
 import threading
 import zipfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -22,9 +22,14 @@ import numpy as np
 
 from keras_iobox._files import storage
 from keras_iobox._graph.copying import loadable_configs
-from keras_iobox._keras_internals.layers import replaced
+from keras_iobox._keras_internals.saving import (
+    ASSETS,
+    CONFIG,
+    METADATA,
+    WEIGHTS,
+    optimizers_left_out,
+)
 
-CONFIG, METADATA, WEIGHTS, ASSETS = "config.json", "metadata.json", "model.weights.h5", "assets"
 # Two threads that save one model must not restore each other's changes to its optimizers.
 _saving = threading.RLock()
 
@@ -60,9 +65,7 @@ def _stock_members(model: keras.Model) -> dict[str, bytes]:
         # Keras keeps HDF5 in memory too, unless the model is very large: so check for room first.
         if shutil.disk_usage(folder).free < _weight_bytes(model):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        with _saving, loadable_configs(model), ExitStack() as stack:
-            for optimizer in _optimizers(model):
-                stack.enter_context(replaced(optimizer, "save_own_variables", lambda store: None))
+        with _saving, loadable_configs(model), optimizers_left_out(model):
             keras.saving.save_model(model, folder / "stock.keras")
         with zipfile.ZipFile(folder / "stock.keras") as archive:
             return {name: archive.read(name) for name in archive.namelist()}
@@ -70,27 +73,6 @@ def _stock_members(model: keras.Model) -> dict[str, bytes]:
 
 def _weight_bytes(model: keras.Model) -> int:
     return sum(math.prod(w.shape) * np.dtype(w.dtype).itemsize for w in model.weights)
-
-
-def _optimizers(model: keras.Model) -> Iterator[keras.optimizers.Optimizer]:
-    """Every optimizer that the model or a layer of it holds, under any name or in any container."""
-    holders = (keras.Layer, keras.optimizers.Optimizer, dict, list, tuple, set)
-    waiting: list[Any] = [model]
-    seen = {id(model)}
-    while waiting:
-        holder = waiting.pop()
-        if isinstance(holder, keras.optimizers.Optimizer):
-            yield holder
-        for member in _members(holder):
-            if isinstance(member, holders) and id(member) not in seen:
-                seen.add(id(member))
-                waiting.append(member)
-
-
-def _members(holder: Any) -> Iterable[Any]:
-    if isinstance(holder, dict):
-        return holder.values()
-    return holder if isinstance(holder, list | tuple | set) else vars(holder).values()
 
 
 def _architecture(stock_config: bytes) -> dict[str, Any]:

@@ -15,9 +15,10 @@ import numpy as np
 
 from keras_iobox._files import tensors
 from keras_iobox._files.bitstream import Reader, Writer
-from keras_iobox._files.contents import ASSETS, CONFIG, METADATA, WEIGHTS, as_json, contents_of
+from keras_iobox._files.contents import as_json, contents_of
 from keras_iobox._files.older_keras import drop_newer_defaults
 from keras_iobox._files.storage import damaged
+from keras_iobox._keras_internals.saving import ASSETS, write_model_folder
 from keras_iobox._methods.entropy import ADAPTIVE_WEIGHTS
 
 MAGIC, VERSION = b"IOBX", 1
@@ -127,9 +128,7 @@ def _unpack_body(path: str, body: memoryview, folder: Path, size_limit: int) -> 
                 dataset.attrs["dtype"] = _BFLOAT16
     if checksum != tensors_checksum:
         raise ValueError("the decoded weights do not match their checksum")
-    (folder / WEIGHTS).write_bytes(weights.getvalue())
-    (folder / CONFIG).write_bytes(as_json(config))
-    (folder / METADATA).write_text("{}")  # Keras counts the files to tell if it has assets.
+    write_model_folder(folder, as_json(config), weights.getvalue())
     _write_assets(assets, (folder / ASSETS).resolve())
 
 

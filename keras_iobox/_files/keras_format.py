@@ -8,8 +8,9 @@ from pathlib import Path
 import h5py
 import keras
 
-from keras_iobox._files.contents import ASSETS, CONFIG, METADATA, WEIGHTS, as_json, contents_of
+from keras_iobox._files.contents import as_json, contents_of
 from keras_iobox._files.storage import damaged
+from keras_iobox._keras_internals.saving import ASSETS, CONFIG, METADATA, WEIGHTS
 
 # Keras refuses a zip member of over 64 MiB that expands 100-fold, as very sparse weights do.
 # Large tensors of large models are therefore deflated inside the HDF5 file.

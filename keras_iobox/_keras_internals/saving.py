@@ -4,7 +4,8 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -13,8 +14,57 @@ from keras.src.backend.common import global_state
 from keras.src.saving import serialization_lib
 from keras.src.utils import file_utils
 
+from keras_iobox._keras_internals.layers import replaced
+
 # Checkpoints and backups may be remote; this reaches them as Keras does.
 files = file_utils
+# The members of a `.keras` file, or of the folder that stands for one.
+CONFIG, METADATA, WEIGHTS, ASSETS = "config.json", "metadata.json", "model.weights.h5", "assets"
+
+
+@contextmanager
+def optimizers_left_out(model: keras.Model) -> Iterator[None]:
+    """A save of `model` holds no optimizer's variables. Keras's `include_optimizer` is ignored."""
+    with ExitStack() as stack:
+        for optimizer in _optimizers(model):
+            stack.enter_context(replaced(optimizer, "save_own_variables", lambda store: None))
+        yield
+
+
+def _optimizers(model: keras.Model) -> Iterator[keras.optimizers.Optimizer]:
+    """Every optimizer that the model or a layer of it holds, under any name or in any container."""
+    holders = (keras.Layer, keras.optimizers.Optimizer, dict, list, tuple, set)
+    waiting: list[Any] = [model]
+    seen = {id(model)}
+    while waiting:
+        holder = waiting.pop()
+        if isinstance(holder, keras.optimizers.Optimizer):
+            yield holder
+        for member in _members(holder):
+            if isinstance(member, holders) and id(member) not in seen:
+                seen.add(id(member))
+                waiting.append(member)
+
+
+def _members(holder: Any) -> Iterable[Any]:
+    if isinstance(holder, dict):
+        return holder.values()
+    return holder if isinstance(holder, list | tuple | set) else vars(holder).values()
+
+
+def load_without_optimizers(source: Path, **options: Any) -> keras.Model:
+    """`load_model`, for a save that was made with `optimizers_left_out`."""
+    with warnings.catch_warnings():
+        # A KerasHub task compiles itself, and would miss the state that is left out on purpose.
+        warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+        return keras.saving.load_model(source, compile=False, **options)
+
+
+def write_model_folder(folder: Path, config: bytes, weights: bytes) -> None:
+    """Make `folder` one that `load_model` opens, with whatever is put under `ASSETS` in it."""
+    (folder / CONFIG).write_bytes(config)
+    (folder / WEIGHTS).write_bytes(weights)
+    (folder / METADATA).write_text("{}")  # Keras counts the files to tell if it has assets.
 
 
 @contextmanager
