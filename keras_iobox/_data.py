@@ -1,6 +1,5 @@
 """Reading anything that `fit` takes into a bounded sample of NumPy batches."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -12,6 +11,8 @@ from keras_iobox._keras_internals.data import numpy_batches
 
 # A stream of unknown length may never end, so only this many samples' worth of it is read.
 _STREAM_SAMPLES = 8
+# Arrays are read this many rows at a time: few steps, and little memory even for images.
+_ROWS_A_READ = 256
 
 
 class Batch(NamedTuple):
@@ -35,7 +36,10 @@ class Batch(NamedTuple):
         return map_arrays(lambda array: array[rows], self)
 
     def as_tuple(self) -> tuple:
-        return tuple(self[: 3 if self.sample_weight is not None else 1 + (self.y is not None)])
+        """Without the trailing parts that are None, as `fit` takes a batch."""
+        if self.sample_weight is not None:
+            return self.x, self.y, self.sample_weight
+        return (self.x,) if self.y is None else (self.x, self.y)
 
 
 class Replayed(keras.utils.PyDataset):
@@ -131,9 +135,9 @@ def as_arrays(data: Any) -> Any:
 
 def unpack(data: Any) -> Batch:
     """`(x, y)` and `(x, y, sample_weight)` come apart; anything else is `x`."""
-    return (
-        Batch(*keras.utils.unpack_x_y_sample_weight(data)) if type(data) is tuple else Batch(data)
-    )
+    if type(data) is tuple:
+        return Batch(*keras.utils.unpack_x_y_sample_weight(data))
+    return Batch(data)
 
 
 def is_in_memory(data: Any) -> bool:
@@ -150,7 +154,7 @@ def _numpy_batches(data: Any, rng: np.random.Generator | None = None) -> tuple[A
         order = rng.permutation(data.num_batches) if rng and data.num_batches else None
         # Its own workers would never stop, if it is not read to the end.
         data = Replayed(data, order)
-    return numpy_batches(*unpack(data), batch_size=256)
+    return numpy_batches(*unpack(data), batch_size=_ROWS_A_READ)
 
 
 def evaluate(model: keras.Model, data: Any) -> dict[str, float]:
@@ -175,22 +179,46 @@ def first_inputs(model: keras.Model, data: Any) -> Any:
     return preprocess(model, first.take(slice(2))).x
 
 
+class _Drawn(NamedTuple):
+    """Rows, each with a key that was drawn evenly from [0, 1)."""
+
+    batch: Batch
+    keys: np.ndarray
+
+    def up_to(self, cutoff: float) -> "_Drawn":
+        chosen = self.keys <= cutoff
+        return _Drawn(self.batch.take(chosen), self.keys[chosen])
+
+
 def sample(
     batches: Iterable[Batch], finite: bool, rows: int, rng: np.random.Generator
 ) -> list[Batch]:
-    """At most `rows` rows, drawn evenly and shuffled, in one batch for each shape met."""
-    kept: list[tuple[Batch, np.ndarray]] = []
+    """At most `rows` rows, drawn evenly and shuffled, in one batch for each shape met.
+
+    It is a reservoir sample: the rows with the lowest keys stay, and about twice as many are held.
+    """
+    kept: list[_Drawn] = []
     cutoff, seen, held = 1.0, 0, 0
     for batch in batches:
-        draws = rng.random(batch.size)
-        kept.append((batch.take(draws <= cutoff), draws[draws <= cutoff]))
-        seen, held = seen + batch.size, held + len(kept[-1][1])
+        drawn = _Drawn(batch, rng.random(batch.size)).up_to(cutoff)
+        kept.append(drawn)
+        seen += batch.size
+        held += len(drawn.keys)
         if held > 2 * rows:
-            (kept, cutoff), held = _lowest_draws(kept, rows), rows
+            kept, cutoff = _lowest_keys(kept, rows)
+            held = rows
         if not finite and seen >= _STREAM_SAMPLES * rows:
             break
-    joined = by_shape(batch for batch, _ in _lowest_draws(kept, rows)[0])
+    kept, _ = _lowest_keys(kept, rows)
+    joined = by_shape(drawn.batch for drawn in kept)
     return [batch.take(rng.permutation(batch.size)) for batch in joined]
+
+
+def _lowest_keys(kept: list[_Drawn], rows: int) -> tuple[list[_Drawn], float]:
+    """The `rows` rows with the lowest keys, and the highest key among them."""
+    cutoff = np.sort(np.concatenate([drawn.keys for drawn in kept]))[:rows][-1]
+    parts = (drawn.up_to(cutoff) for drawn in kept)
+    return [part for part in parts if len(part.keys)], cutoff
 
 
 def by_shape(batches: Iterable[Batch]) -> list[Batch]:
@@ -201,21 +229,9 @@ def by_shape(batches: Iterable[Batch]) -> list[Batch]:
     return [concatenate(same) for same in alike.values()]
 
 
-def _lowest_draws(
-    kept: list[tuple[Batch, np.ndarray]], rows: int
-) -> tuple[list[tuple[Batch, np.ndarray]], float]:
-    cutoff = np.sort(np.concatenate([draws for _, draws in kept]))[:rows][-1]
-    return [
-        (batch.take(draws <= cutoff), draws[draws <= cutoff])
-        for batch, draws in kept
-        if (draws <= cutoff).any()
-    ], cutoff
-
-
 def rebatch(batches: Iterable[Batch], size: int) -> list[Batch]:
-    return list(
-        itertools.chain.from_iterable(
-            (batch.take(slice(start, start + size)) for start in range(0, batch.size, size))
-            for batch in batches
-        )
-    )
+    return [
+        batch.take(slice(start, start + size))
+        for batch in batches
+        for start in range(0, batch.size, size)
+    ]

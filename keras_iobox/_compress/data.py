@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_iobox._arguments import check_integer
 from keras_iobox._compress.rows import is_stateful
-from keras_iobox._compress.sources import Source, row_count, take
+from keras_iobox._compress.sources import USUAL_BATCH_SIZE, Source, row_count, take
 from keras_iobox._data import (
     Batch,
     as_arrays,
@@ -24,6 +24,7 @@ from keras_iobox._data import (
 from keras_iobox._pruning.calibration import Limits, blaming, measure_limits
 
 _FIT_OPTIONS = ("batch_size", "steps_per_epoch", "validation_steps", "class_weight")
+# What is held out if there is no `validation_data`. More rows would add only time.
 _VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.2, 10_000
 # Beyond this much validation data, an even sample of it is used.
 _MOST_VALIDATION_BYTES = 2**31
@@ -31,6 +32,8 @@ _MOST_VALIDATION_BYTES = 2**31
 _ENOUGH_ROWS = 4096
 # The most training rows to withhold in their place: a share, and a number for large models.
 _WITHHELD_SHARE, _WITHHELD_ROWS = 0.25, 512
+# Larger batches are quicker, but an epoch should keep this many steps.
+_STEPS_AN_EPOCH, _LARGEST_BATCH_SIZE = 256, 128
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ def prepare(
     if validation is None:
         train, validation = _split(model, train)
     if is_in_memory(train):
-        usual = int(np.clip(row_count(train, "train_data") // 256 // 32 * 32, 32, 128))
+        usual = _default_batch_size(row_count(train, "train_data"))
         options.setdefault("batch_size", fixed_batch_size(model) or usual)
     batch_size = options.pop("batch_size", None)
 
@@ -105,6 +108,12 @@ def prepare(
         withheld = source.withhold(most, _WITHHELD_SHARE)
     train, own_options = source.for_fit()
     return Data(train, source.steps, options | own_options, rows, withheld, limits)
+
+
+def _default_batch_size(rows: int) -> int:
+    """Keras's own, or a multiple of it for many rows."""
+    multiple = max(rows // (_STEPS_AN_EPOCH * USUAL_BATCH_SIZE), 1)
+    return min(multiple * USUAL_BATCH_SIZE, _LARGEST_BATCH_SIZE)
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from keras_iobox._keras_internals.data import BATCHES_THAT_SET_SHAPES
 
 # A source of unknown length that goes beyond either of these is taken to be endless.
 _MOST_BATCHES, _MOST_BYTES = 20_000, 2**31
-_USUAL_BATCH_SIZE = 32
+USUAL_BATCH_SIZE = 32  # As in `fit`.
 # How many batches to try, when looking for one of another shape.
 _SHAPE_TRIES = 16
 
@@ -51,12 +51,10 @@ class Source:
         steps_name: str,
     ) -> None:
         self._model, self._name, self._most_steps = model, name, steps
-        self._batch_size = batch_size or _USUAL_BATCH_SIZE
+        self._batch_size = batch_size or USUAL_BATCH_SIZE
         self._withheld: list[Batch] = []
         self._rng = np.random.default_rng(0)
-        if not is_in_memory(data) and (
-            isinstance(data, Iterator) or not (steps or batch_count(data))
-        ):
+        if not _is_repeatable(data, steps):
             data = _read_whole(data, name, steps, steps_name)
         self._data = data
 
@@ -70,7 +68,8 @@ class Source:
 
     def batches(self, shuffle: bool = False) -> Iterator[Batch]:
         """One pass, preprocessed. A dataset does its own shuffling."""
-        data, rng = self._data, self._rng if shuffle else None
+        data = self._data
+        rng = self._rng if shuffle else None
         if not has_preprocessor(self._model):
             return stream(data, rng)[0]
         if is_in_memory(data):  # Keras itself does not batch text.
@@ -92,14 +91,16 @@ class Source:
             order = self._rng.permutation(row_count(self._data, self._name))
             multiple = fixed_batch_size(self._model) or 1
             count = int(min(most, share * len(order))) // multiple * multiple
-            whole, self._data = self._data, take(self._data, order[:count])
+            whole = self._data
+            self._data = take(whole, order[:count])  # For a moment, so that `batches` reads them.
             rows = sample(self.batches(), True, count, self._rng) if count else []
             self._data = take(whole, np.sort(order[count:]))
             return rows
         # Copies of a row go together, so the share is one of the distinct rows.
         for part in sample(self.epoch(), True, int(most / share), self._rng):
             distinct = np.sort(np.unique(_row_keys(part), return_index=True)[1])
-            if count := int(share * len(distinct)):
+            count = int(share * len(distinct))
+            if count:
                 self._withheld.append(part.take(distinct[:count]))
         return self._withheld
 
@@ -112,8 +113,8 @@ class Source:
         steps = {"steps_per_epoch": self.steps} if self._most_steps else {}
         if is_in_memory(self._data):
             return self._data, {"batch_size": self._batch_size, "shuffle": shuffle, **steps}
-        shuffle &= isinstance(self._data, keras.utils.PyDataset)
-        return self._data, {"shuffle": shuffle, **steps}
+        can_shuffle = isinstance(self._data, keras.utils.PyDataset)
+        return self._data, {"shuffle": shuffle and can_shuffle, **steps}
 
     def _remaining(self) -> Iterator[Batch]:
         """Pass after pass. A dataset may shuffle its rows, so withheld ones are known by value."""
@@ -155,6 +156,13 @@ def _row_keys(batch: Batch) -> list[int]:
 
     inputs = Batch(batch.x).arrays
     return [hash(tuple(key(a[row : row + 1]) for a in inputs)) for row in range(batch.size)]
+
+
+def _is_repeatable(data: Any, steps: int | None) -> bool:
+    """Whether `data` can be read many times over, in epochs of a known length."""
+    if is_in_memory(data):
+        return True
+    return not isinstance(data, Iterator) and bool(steps or batch_count(data))
 
 
 def _read_whole(data: Any, name: str, steps: int | None, steps_name: str) -> Replayed:
