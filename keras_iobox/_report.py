@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _COUNTS = ["parameters", "non-zeros", "distinct values", "FLOPs", "bytes"]
+# The rows of the totals that are counts, and come before the metrics: those, and the other file.
+_COUNT_ROWS = len(_COUNTS) + 1
 _SIDES = ["before", "after"]
 
 
@@ -41,7 +43,7 @@ class Report:
 
     def _as_text(self) -> tuple["pd.DataFrame", "pd.DataFrame"]:
         totals = self.totals[_SIDES].map(lambda value: _number(value, ".4g"))
-        counts = self.totals.index[: len(_COUNTS) + 1]
+        counts = self.totals.index[:_COUNT_ROWS]
         totals.loc[counts, _SIDES] = self.totals.loc[counts, _SIDES].map(_number)
         totals["ratio"] = [f"{r:.1f}x" if math.isfinite(r) else "" for r in self.totals["ratio"]]
         return self.layers.map(_number), totals
@@ -101,7 +103,7 @@ def side_by_side(
     ]
     totals = pd.DataFrame(dict(zip(_SIDES, map(pd.Series, sums), strict=True)))
     totals = totals.loc[list({**sums[0], **sums[1]})]
-    totals["ratio"] = (totals["before"] / totals["after"]).iloc[: len(_COUNTS) + 1]
+    totals["ratio"] = (totals["before"] / totals["after"]).iloc[:_COUNT_ROWS]
     layers = pd.concat([table[_COUNTS] for table in tables], axis=1, keys=_SIDES, sort=False)
     return Report(totals, layers.swaplevel(axis=1)[_COUNTS])
 

@@ -12,6 +12,9 @@ from keras_iobox._data import is_text, to_numpy
 from keras_iobox._methods.estimation import Estimate
 from keras_iobox._pruning.calibration import as_table, blaming, spread
 
+# Text is hashed to one of this many numbers, so that a changed text nearly always moves.
+_TEXT_CODES = 1024
+
 
 class Distances:
     """Each output's root mean square change, over its standard deviation across examples."""
@@ -38,7 +41,7 @@ class Distances:
 
         def as_floats(output: np.ndarray) -> np.ndarray:
             if is_text(output):
-                return np.vectorize(lambda text: hash(text) % 1024)(output).astype(np.float32)
+                return (np.vectorize(hash)(output) % _TEXT_CODES).astype(np.float32)
             return to_numpy(output).astype(np.float32, copy=False)
 
         found = [keras.tree.flatten(predict(model, part, self._batch_size)) for part in self._parts]
@@ -53,6 +56,7 @@ class Distances:
         return changes
 
     def measure(self, model: keras.Model) -> dict[str, Estimate]:
+        """sqrt(mean squared change - noise), with the standard error carried through the root."""
         found = {}
         changes = self._squared_changes(model)
         for name, squares, noise in zip(self.names, changes, self._noise, strict=True):

@@ -14,6 +14,8 @@ from keras_iobox._methods.estimation import Estimate
 
 # A drop must stay this many standard errors under twice its budget, which fails 1 time in 100.
 _TAIL_ERRORS = 2.33
+# Stands in for a budget of zero, which any drop then exceeds.
+_TINY_BUDGET = 1e-30
 
 
 class Finding(NamedTuple):
@@ -31,7 +33,7 @@ class Finding(NamedTuple):
     def spent_at(self, errors: float) -> float:
         """The expected drop plus that many standard errors, as a share of the budget."""
         drop = self.drop.mean + errors * self.drop.error
-        return drop / max(self.guard.allowed, 1e-30) if math.isfinite(drop) else math.inf
+        return drop / max(self.guard.allowed, _TINY_BUDGET) if math.isfinite(drop) else math.inf
 
     @property
     def spent(self) -> float:
@@ -92,19 +94,22 @@ class Evaluator:
         guards: list[Guard] = []
         if self._metrics is not None:
             self.monitor, guards = self._metrics.guards(monitor, mode)
-        self._distances, of_outputs = None, []
+        self._metric_count = len(guards)
+        self._distances: Distances | None = None
         if self._metrics is None or (monitor is None and self._metrics.unguarded(guards)):
             self._distances = Distances(model, data)
-            names = self._distances.names
-            unguarded = names
-            if self._metrics is not None and self._metrics.outputs == names:
-                unguarded = self._metrics.unguarded(guards)
-            of_outputs = [distance_guard(name, len(names) == 1) for name in unguarded]
-        self.guards = [*guards, *of_outputs]
-        self._count = len(guards)
+            guards = [*guards, *self._distance_guards(self._distances.names, guards)]
+        self.guards = guards
         if max_drop is not None:
             monitored = [guard for guard in self.guards if self._is_monitored(guard)]
             self.guards = with_max_drop(self.guards, monitored, max_drop)
+
+    def _distance_guards(self, outputs: list[str], metric_guards: list[Guard]) -> list[Guard]:
+        """One for each output that no metric guards, or for all if `predict` gives other ones."""
+        unguarded = outputs
+        if self._metrics is not None and self._metrics.outputs == outputs:
+            unguarded = self._metrics.unguarded(metric_guards)
+        return [distance_guard(name, alone=len(outputs) == 1) for name in unguarded]
 
     def _is_monitored(self, guard: Guard) -> bool:
         return self._metrics is None or guard.metric == self.monitor
@@ -117,14 +122,14 @@ class Evaluator:
         findings: list[Finding] = []
         scores: dict[str, float] = {}
         if self._metrics is not None:
-            guards = self.guards[: self._count]
+            guards = self.guards[: self._metric_count]
             scores, drops = self._metrics.drops(model, guards)
             findings += [
                 Finding(guard, scores[guard.metric], drops[guard.metric]) for guard in guards
             ]
         if self._distances is not None:
             distances = self._distances.measure(model)
-            for guard in self.guards[self._count :]:
+            for guard in self.guards[self._metric_count :]:
                 distance = distances[str(guard.output)]
                 findings.append(Finding(guard, distance.mean, distance))
         return self._assessment(findings, scores)

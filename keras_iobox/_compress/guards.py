@@ -11,11 +11,16 @@ from keras_iobox._keras_internals.callbacks import higher_is_better
 # By default a metric may lose this share of the model's gain over a constant prediction, an error
 # may grow by the same share, and a score from 0 to 1 may lose a point.
 _SHARE, _POINT = 0.05, 0.01
+# An output with no metric may move by this share of its standard deviation.
 _DISTANCE = 0.1
 # However large `max_drop` is, the other metrics keep this share of their gain.
 _KEPT_GAIN = 0.5
 # No estimate can show a drop of exactly zero, so `max_drop=0` allows this share of the default.
 _NEGLIGIBLE = 0.05
+# A gain below this share of the metric's value is float32's rounding.
+_ROUNDING_NOISE = 1e-6
+# A lead below this share is that of a statistic, such as the mean prediction, and not of a measure.
+_LEAST_LEAD = 1e-3
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,7 @@ def _gain(metric: str, sign: int, references: list[References]) -> float:
     """The smallest gain that is one. Few validation rows may hold no example of a rare class."""
     known = [found for found in references if metric in found.constant]
     gains = [sign * (found.model[metric] - found.constant[metric]) for found in known]
-    noise = 1e-6 * max((abs(found.model[metric]) for found in known), default=0)
+    noise = _ROUNDING_NOISE * max((abs(found.model[metric]) for found in known), default=0)
     return min((gain for gain in gains if noise < gain < math.inf), default=math.nan)
 
 
@@ -106,13 +111,13 @@ def direction(model: keras.Model, metric: str, references: list[References]) -> 
     """Which way a metric points: as Keras says, or else as the model leads a constant."""
     if metric.endswith("loss"):
         return -1
-    if (higher := higher_is_better(model, metric)) is not None:
+    higher = higher_is_better(model, metric)
+    if higher is not None:
         return 1 if higher else -1
     leads = set()
     for own, constant, _ in references:
         lead = own.get(metric, 0) - constant.get(metric, 0)
-        # A smaller lead is that of a statistic, such as the mean prediction, and not of a measure.
-        if abs(lead) > 1e-3 * abs(own.get(metric, 0)):
+        if abs(lead) > _LEAST_LEAD * abs(own.get(metric, 0)):
             leads.add(1 if lead > 0 else -1)
     return leads.pop() if len(leads) == 1 else None
 

@@ -1,6 +1,6 @@
 """What an output says about its labels: class probabilities, yes-or-no probabilities or numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import keras
@@ -11,6 +11,12 @@ from keras_iobox._pruning.calibration import as_table
 
 # A logit at which a probability rounds to one in float32.
 _CERTAIN_LOGIT = 20.0
+# Probabilities stay this far from 0, so that logarithms are finite, and from 1 as float32 allows.
+_LEAST_PROBABILITY, _LEAST_DOUBT = 1e-12, 1e-7
+# Labels are classes if this share of them is, since a value outside them may stand for "ignore".
+_LEAST_CLASS_SHARE = 0.1
+# A linear output that stands for a probability overshoots, but stays below this in size.
+_LARGEST_LINEAR_PROBABILITY = 2
 
 
 class Head(Protocol):
@@ -39,7 +45,7 @@ class Classes:
         if self.logits:
             sizes = np.exp(outputs - outputs.max(axis=-1, keepdims=True))
         else:
-            sizes = np.maximum(outputs, 1e-12)
+            sizes = np.maximum(outputs, _LEAST_PROBABILITY)
         return sizes / sizes.sum(axis=-1, keepdims=True)
 
     def draw(self, outputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -50,7 +56,7 @@ class Classes:
 
     def constant(self, outputs: np.ndarray) -> np.ndarray:
         mean = as_table(self.probabilities(outputs)).mean(axis=0)
-        return np.log(mean + 1e-12) if self.logits else mean
+        return np.log(mean + _LEAST_PROBABILITY) if self.logits else mean
 
     def perfect(self, labels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         certain = labels.reshape(shape) if self.one_hot else _one_hot(labels, shape)
@@ -77,7 +83,9 @@ class Flags:
         return labels[..., 0] if self.squeezed else labels
 
     def constant(self, outputs: np.ndarray) -> np.ndarray:
-        mean = as_table(self.probabilities(outputs)).mean(axis=0).clip(1e-7, 1 - 1e-7)
+        mean = (
+            as_table(self.probabilities(outputs)).mean(axis=0).clip(_LEAST_DOUBT, 1 - _LEAST_DOUBT)
+        )
         return np.log(mean / (1 - mean)) if self.logits else mean
 
     def perfect(self, labels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -117,27 +125,35 @@ def recognise(labels: list[np.ndarray], outputs: list[np.ndarray]) -> Head | Non
     if label.shape[: output.ndim - 1] != output.shape[:-1] or tail not in ((), (1,), (columns,)):
         return None
 
-    options: list[Classes] | list[Flags]
-    if columns > 1 and tail != (columns,):
-        # Most labels, since one value outside the classes may stand for "ignore".
-        if np.isin(values, np.arange(columns)).mean() < 0.1 or (values % 1).any():
+    has_class_indices = columns > 1 and tail != (columns,)
+    if has_class_indices:
+        in_range = np.isin(values, np.arange(columns))
+        if in_range.mean() < _LEAST_CLASS_SHARE or (values % 1).any():
             return None
-        options = [Classes(logits, False, tail, label.dtype) for logits in (False, True)]
-        truth = _one_hot(values, table.shape)
-    else:
-        truth = values.reshape(table.shape).astype(np.float32)
-        if not np.isin(values, (0, 1)).all():
-            explains = np.nanmean((truth - table) ** 2) < np.nanmean(np.nanvar(truth, axis=0))
-            return Numbers(truth - table, squeezed=not tail) if explains else None
-        if columns > 1 and (truth.sum(axis=1) == 1).all():
-            options = [Classes(logits, True, tail, label.dtype) for logits in (False, True)]
-        else:
-            options = [Flags(logits, not tail, label.dtype) for logits in (False, True)]
-    if table.min() >= 0 and table.max() <= 1:
-        return options[0]
+        head = Classes(False, False, tail, label.dtype)
+        return _on_its_scale(head, table, _one_hot(values, table.shape))
+
+    truth = values.reshape(table.shape).astype(np.float32)
+    if not np.isin(values, (0, 1)).all():
+        beats_the_mean = np.nanmean((truth - table) ** 2) < np.nanmean(np.nanvar(truth, axis=0))
+        return Numbers(truth - table, squeezed=not tail) if beats_the_mean else None
+    is_one_hot = columns > 1 and (truth.sum(axis=1) == 1).all()
+    if is_one_hot:
+        return _on_its_scale(Classes(False, True, tail, label.dtype), table, truth)
+    return _on_its_scale(Flags(False, not tail, label.dtype), table, truth)
+
+
+def _on_its_scale(head: Classes | Flags, outputs: np.ndarray, truth: np.ndarray) -> Head:
+    """`head`, which takes probabilities, or the same for logits. Arrays are (rows, columns)."""
+    if outputs.min() >= 0 and outputs.max() <= 1:
+        return head
     # Mostly logits, but a linear output that was trained by squared error is a probability.
-    errors = [np.mean((head.probabilities(table) - truth) ** 2) for head in options]
-    return options[0] if errors[0] < errors[1] and abs(table).max() < 2 else options[1]
+    for_logits = replace(head, logits=True)
+    error, logits_error = (
+        np.mean((option.probabilities(outputs) - truth) ** 2) for option in (head, for_logits)
+    )
+    is_linear = error < logits_error and abs(outputs).max() < _LARGEST_LINEAR_PROBABILITY
+    return head if is_linear else for_logits
 
 
 def output_names(model: keras.Model, outputs: Any) -> list[str]:

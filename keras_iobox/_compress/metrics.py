@@ -69,12 +69,16 @@ class Metrics:
         self._references = [outputs.references(sample, self._heads)]
         self._simulated: _Comparison | None = None
         heads = {place: head for place, head in self._heads.items() if head is not None}
-        if heads and len(heads) == len(self._heads):
+        all_recognised = heads and len(heads) == len(self._heads)
+        if all_recognised:
             self._simulate(data.unseen(), heads, sample[0].y)
-        elif data.withheld and (data.withheld[0].y is None) == (sample[0].y is None):
+        elif data.withheld and _labelled_alike(data.withheld[0], sample[0]):
             # Their own labels serve too, though the original has had the advantage of them.
             rows = Rows(self._in_batches(data.withheld, _SIMULATED_BATCHES))
             self._simulated = _Comparison(model, rows, rows.evaluate(model), 1)
+
+    def _finite_metrics(self) -> list[str]:
+        return [name for name, value in self.baselines.items() if math.isfinite(value)]
 
     def _in_batches(self, parts: list[Batch], count: int) -> list[Batch]:
         size = max(math.ceil(sum(part.size for part in parts) / count), _FEWEST_ROWS_A_BATCH)
@@ -93,16 +97,16 @@ class Metrics:
             return batch._replace(y=keras.tree.pack_sequence_as(structure, labels))
 
         count = sum(batch.size for batch in batches)
+        # Together the draws stay under twice the rows of a full sample.
         draws = min(max(2 * self._limits.rows // count - 1, 1), _MOST_DRAWS)
         drawn = [
             labelled(*pair)
             for _ in range(draws)
             for pair in zip(batches, outputs.arrays, strict=True)
         ]
-        readings = (rows := Rows(drawn)).evaluate(self._model)
-        if all(
-            math.isfinite(readings[n].value) for n, v in self.baselines.items() if math.isfinite(v)
-        ):
+        rows = Rows(drawn)
+        readings = rows.evaluate(self._model)
+        if all(math.isfinite(readings[name].value) for name in self._finite_metrics()):
             self._simulated = _Comparison(self._model, rows, readings, draws)
             self._references.append(outputs.references(drawn[: len(batches)], self._heads))
 
@@ -111,11 +115,11 @@ class Metrics:
         name = monitor or default_monitor(list(self.baselines), self.outputs)
         name = name if name in self.baselines else name.removeprefix("val_")
         signs = {name: self._direction(name, monitor, mode)}
-        for other, baseline in self.baselines.items() if monitor is None else ():
-            if math.isfinite(baseline) and (
-                sign := direction(self._model, other, self._references)
-            ):
-                signs.setdefault(other, sign)
+        if monitor is None:
+            for other in self._finite_metrics():
+                sign = direction(self._model, other, self._references)
+                if sign is not None:
+                    signs.setdefault(other, sign)
         regressed = [
             self.outputs[i] for i, head in self._heads.items() if isinstance(head, Numbers)
         ]
@@ -135,7 +139,8 @@ class Metrics:
             )
         if mode != "auto":
             return 1 if mode == "max" else -1
-        if (sign := direction(self._model, name, self._references)) is None:
+        sign = direction(self._model, name, self._references)
+        if sign is None:
             raise ValueError(
                 f"Keras cannot tell whether a higher or a lower {name!r} is better. "
                 'Pass `mode="max"` or `mode="min"`.'
@@ -161,13 +166,19 @@ class Metrics:
         simulated = {guard: self._simulated.drop(readings, guard) for guard in guards}
         losses = [guard for guard in guards if guard.metric.endswith("loss") and guard.gain > 0]
         lost_share = {guard.output: simulated[guard].drop / guard.gain for guard in losses}
-        rows, estimates = int(self._validation.rows.sizes.sum()), {}
+        rows = int(self._validation.rows.sizes.sum())
+        estimates = {}
         for guard in guards:
             least = 0.0
             if guard.is_score and guard.gain > 0:
                 least = _SCORE_PER_LOSS * guard.gain * lost_share.get(guard.output, 0)
             estimates[guard.metric] = combine(measured[guard], rows, simulated[guard], least)
         return scores, estimates
+
+
+def _labelled_alike(first: Batch, second: Batch) -> bool:
+    """Whether both have labels, or neither has."""
+    return (first.y is None) == (second.y is None)
 
 
 def _penalty(model: keras.Model) -> float:

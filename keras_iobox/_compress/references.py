@@ -15,6 +15,8 @@ from keras_iobox._pruning.calibration import as_table
 
 # Steps of the search for the best constant, for an output whose kind is not known.
 _CONSTANT_STEPS = 30
+# Its unit of length is an output's spread plus this share of its size, as the spread may be zero.
+_UNIT_SHARE = 0.1
 
 
 class References(NamedTuple):
@@ -53,9 +55,8 @@ class Outputs:
 
         def perfect(batch: Batch, outputs: list[np.ndarray]) -> list[np.ndarray]:
             exact = list(outputs)
-            for (place, head), labels in zip(
-                heads.items(), keras.tree.flatten(batch.y), strict=False
-            ):
+            flat_labels = keras.tree.flatten(batch.y)
+            for (place, head), labels in zip(heads.items(), flat_labels, strict=False):
                 if head is not None:
                     exact[place] = head.perfect(labels, outputs[place].shape)
             return exact
@@ -98,10 +99,10 @@ class Outputs:
         tables = [
             np.concatenate(list(map(as_table, own))) for own in zip(*self.arrays, strict=True)
         ]
-        constants = [
-            head.constant(table) if (head := heads.get(place)) else table.mean(axis=0)
-            for place, table in enumerate(tables)
-        ]
+        constants = [table.mean(axis=0) for table in tables]
+        for place, head in heads.items():
+            if head is not None:
+                constants[place] = head.constant(tables[place])
         for place, table in enumerate(tables):
             if heads.get(place) is None and table.dtype.kind == "f" and table.std() > 0:
                 constants[place] = self._best_constant(batch, constants, place, table)
@@ -114,7 +115,8 @@ class Outputs:
         from scipy.optimize import minimize
 
         x, y, sample_weight = to_tensors(batch)
-        start, unit = constants[place], table.std(axis=0) + 0.1 * abs(constants[place])
+        start = constants[place]
+        unit = table.std(axis=0) + _UNIT_SHARE * abs(start)
 
         def loss(constant: list[Any]) -> Any:
             outputs = self._in_place_of(0, [*constants[:place], *constant, *constants[place + 1 :]])
@@ -122,7 +124,8 @@ class Outputs:
 
         def loss_and_slope(steps: np.ndarray) -> tuple[float, np.ndarray]:
             constant = [keras.ops.convert_to_tensor(start + unit * steps, "float32")]
-            value, (slope,) = as_number(loss(constant)), gradient(loss, constant)
+            value = as_number(loss(constant))
+            (slope,) = gradient(loss, constant)
             if np.isfinite(value) and np.isfinite(slope).all():
                 return value, (slope * unit).astype(float)
             return 2 * abs(at_start) + 1, np.zeros(len(steps))  # Sends the line search back.
@@ -131,5 +134,7 @@ class Outputs:
         if as_number(loss([start + unit])) == at_start:
             return start  # The loss does not read this output.
         options = {"maxfun": _CONSTANT_STEPS}
-        found = minimize(loss_and_slope, 0 * start, jac=True, method="L-BFGS-B", options=options)
+        found = minimize(
+            loss_and_slope, np.zeros_like(start), jac=True, method="L-BFGS-B", options=options
+        )
         return start + unit * found.x

@@ -9,6 +9,8 @@ import numpy as np
 # errs and the new model does not, and larger where the original is too sure of itself. This is
 # the standard deviation of the real drop, as a share of the simulated one.
 _SIMULATION_ERROR = 0.8
+# The validation rows prove the part of a drop that lies beyond this many standard errors.
+_PROOF_ERRORS = 2
 
 
 class Estimate(NamedTuple):
@@ -34,13 +36,17 @@ def row_variance(means: np.ndarray, sizes: np.ndarray) -> float:
 
 def measure(drop: float, batch_drops: np.ndarray, sizes: np.ndarray, draws: int = 1) -> Measured:
     """From batches that hold the same rows `draws` times over, each time with new labels."""
-    by_batch, own_sizes = batch_drops.reshape(draws, -1).mean(axis=0), sizes[: len(sizes) // draws]
+    by_batch = batch_drops.reshape(draws, -1).mean(axis=0)
+    own_sizes = sizes[: len(by_batch)]
     error = math.sqrt(row_variance(by_batch, own_sizes) / own_sizes.sum())
     return Measured(drop, error, row_variance(batch_drops, sizes))
 
 
 def combine(validation: Measured, rows: int, simulated: Measured, least: float) -> Estimate:
     """The Gaussian posterior of the drop, with `simulated` as the prior.
+
+        trust = prior variance / (prior variance + validation variance)
+        mean = prior + trust * (validation drop - prior)
 
     Many validation `rows` decide alone, and few hardly count, so a search cannot profit from
     their luck. A score moves only when a row crosses a threshold, and may show no change at all;
@@ -49,7 +55,7 @@ def combine(validation: Measured, rows: int, simulated: Measured, least: float) 
     prior = max(simulated.drop, least, 0)
     variance = max(validation.row_variance, simulated.row_variance, least) / rows
     # A drop that the validation rows prove must count, even if the simulation saw none.
-    proven = validation.drop - 2 * math.sqrt(variance)
+    proven = validation.drop - _PROOF_ERRORS * math.sqrt(variance)
     prior_variance = (_SIMULATION_ERROR * max(prior, proven)) ** 2 + simulated.error**2
     if not variance + prior_variance:
         return Estimate(validation.drop, 0.0)
