@@ -12,7 +12,12 @@ except ImportError:  # constriction has no build for Linux on Arm.
     from keras_iobox._files.python_coder import Decoder, Encoder  # type: ignore[assignment]
 
 MOST_SYMBOLS = 2**16
-_UNIFORM, _HISTOGRAM, _ADAPTIVE = range(3)
+_METHODS = 3
+_UNIFORM, _HISTOGRAM, _ADAPTIVE = range(_METHODS)
+# A number has a bit length from 0 to 64, and its bits are coded this many at a time.
+_BIT_LENGTHS, _BITS_A_CHOICE = 65, 16
+# A count of 2^40 has this root, and no tensor is so large.
+_LARGEST_ROOT = 2**20
 
 
 def _histogram_shares(roots: np.ndarray) -> np.ndarray:
@@ -37,24 +42,28 @@ class Writer:
 
     def number(self, value: int) -> None:
         """Up to 64 bits: the bit length, then the bits after the leading one, 16 at a time."""
-        self.choice(length := value.bit_length(), 65)
-        for shift in range(0, length - 1, 16):
-            count = 2 ** min(16, length - 1 - shift)
+        length = value.bit_length()
+        self.choice(length, _BIT_LENGTHS)
+        for shift in range(0, length - 1, _BITS_A_CHOICE):
+            count = 2 ** min(_BITS_A_CHOICE, length - 1 - shift)
             self.choice((value >> shift) % count, count)
 
     def symbols(self, symbols: np.ndarray) -> None:
         """Integers from 0 to below MOST_SYMBOLS, in an array that is not empty."""
         counts = np.bincount(symbols.ravel())
-        self.number((count := len(counts)) - 1)
+        count = len(counts)
+        self.number(count - 1)
         if count == 1:
             return
         flat = symbols.ravel().astype(np.int32, copy=False)
         roots = np.rint(np.sqrt(counts)).astype(np.int32)
+        # The roots, and about a quarter of a bit lost to the rounding of each, and their largest.
         table_bits = count * (math.log2(roots.max() + 1) + 0.25) + 8
         costs = [len(flat) * math.log2(count), entropy.order_zero_bits(counts) + table_bits]
         if self._adaptive and entropy.can_adapt(len(flat), count):
             costs.append(entropy.adaptive_bits(symbols, counts) + math.log2(count))
-        self.choice(method := int(np.argmin(costs)), 3)
+        method = int(np.argmin(costs))
+        self.choice(method, _METHODS)
         if method == _UNIFORM:
             self._encoder.uniform(flat, count)
         elif method == _HISTOGRAM:
@@ -62,7 +71,8 @@ class Writer:
             self._encoder.uniform(roots, int(roots.max()) + 1)
             self._encoder.categorical(flat, _histogram_shares(roots))
         else:
-            self.choice(centre := entropy.median_symbol(counts), count)
+            centre = entropy.median_symbol(counts)
+            self.choice(centre, count)
             model = entropy.AdaptiveModel(symbols.shape, count, centre)
             for positions, contexts, table in model.chunks(flat):
                 self._encoder.conditional(flat[positions], table, contexts)
@@ -84,10 +94,10 @@ class Reader:
         return int(self._decoder.uniform(1, count)[0]) if count > 1 else 0
 
     def number(self, least: int = 0, most: int = 2**64) -> int:
-        length = self.choice(65)
+        length = self.choice(_BIT_LENGTHS)
         value = 2**length // 2
-        for shift in range(0, length - 1, 16):
-            value += self.choice(2 ** min(16, length - 1 - shift)) << shift
+        for shift in range(0, length - 1, _BITS_A_CHOICE):
+            value += self.choice(2 ** min(_BITS_A_CHOICE, length - 1 - shift)) << shift
         if not least <= value <= most:
             raise ValueError(f"{value} stands where a number from {least} to {most} belongs")
         return value
@@ -96,11 +106,11 @@ class Reader:
         size, count = math.prod(shape), self.number(most=MOST_SYMBOLS - 1) + 1
         if count == 1:
             return np.zeros(shape, np.int32)
-        method = self.choice(3)
+        method = self.choice(_METHODS)
         if method == _UNIFORM:
             flat = self._decoder.uniform(size, count)
         elif method == _HISTOGRAM:
-            roots = self._decoder.uniform(count, self.number(1, 2**20) + 1)
+            roots = self._decoder.uniform(count, self.number(1, _LARGEST_ROOT) + 1)
             if not roots.any():
                 raise ValueError("a histogram is empty")
             flat = self._decoder.categorical(size, _histogram_shares(roots))

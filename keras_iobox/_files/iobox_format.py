@@ -27,6 +27,10 @@ _START, _COUNTS = struct.Struct("<4sBI"), struct.Struct("<II")
 # Common pieces of Keras configs, for deflate to refer to. Part of the format: never edit it.
 _DICTIONARY = Path(__file__).with_name("dictionary.txt")
 _BFLOAT16 = "bfloat16"
+_RAW_DEFLATE = -zlib.MAX_WBITS  # With no header or checksum of its own.
+# Parsed JSON takes many times its text's memory, so the manifest gets a part of `size_limit`, and
+# an allowance that any small model's fits in.
+_MANIFEST_DIVISOR, _MANIFEST_ALLOWANCE = 16, 2**20
 
 
 class Entry(NamedTuple):
@@ -53,7 +57,7 @@ def encode(model: keras.Model) -> bytes:
             tensors.write(writer, array)
             tensors_checksum = zlib.crc32(array, tensors_checksum)
     assets = {name: content.decode("latin-1") for name, content in saved.assets.items()}
-    deflater = zlib.compressobj(9, wbits=-15, memLevel=9, zdict=_DICTIONARY.read_bytes())
+    deflater = zlib.compressobj(9, wbits=_RAW_DEFLATE, memLevel=9, zdict=_DICTIONARY.read_bytes())
     manifest = deflater.compress(as_json([saved.config, entries, assets]))
     words = writer.words()
     counts = _COUNTS.pack(tensors_checksum, len(words) // 4)
@@ -105,8 +109,9 @@ def _checked_body(source: Path, path: str) -> memoryview:
 def _unpack_body(path: str, body: memoryview, folder: Path, size_limit: int) -> None:
     tensors_checksum, word_count = _COUNTS.unpack_from(body)
     words_end = _COUNTS.size + 4 * word_count
-    inflater = zlib.decompressobj(-15, zdict=_DICTIONARY.read_bytes())
-    manifest = inflater.decompress(body[words_end:], text_limit := size_limit // 16 + 2**20)
+    inflater = zlib.decompressobj(_RAW_DEFLATE, zdict=_DICTIONARY.read_bytes())
+    text_limit = size_limit // _MANIFEST_DIVISOR + _MANIFEST_ALLOWANCE
+    manifest = inflater.decompress(body[words_end:], text_limit)
     if len(manifest) == text_limit:
         raise TooLarge(path, f"over {text_limit:,} bytes of architecture and assets", size_limit)
     config, listed, assets = json.loads(manifest, object_hook=drop_newer_defaults)
@@ -117,8 +122,8 @@ def _unpack_body(path: str, body: memoryview, folder: Path, size_limit: int) -> 
     if declared > size_limit:
         raise TooLarge(path, f"{declared:,} bytes of weights", size_limit)
 
-    reader, checksum = Reader(body[_COUNTS.size : words_end], memoryview(inflater.unused_data)), 0
-    weights = io.BytesIO()
+    reader = Reader(body[_COUNTS.size : words_end], memoryview(inflater.unused_data))
+    weights, checksum = io.BytesIO(), 0
     with h5py.File(weights, "w") as file:
         for entry in entries:
             array = tensors.read(reader, entry.storage, tuple(entry.shape))
@@ -134,7 +139,8 @@ def _unpack_body(path: str, body: memoryview, folder: Path, size_limit: int) -> 
 
 def _write_assets(assets: dict[str, str], folder: Path) -> None:
     for name, content in assets.items():
-        if folder not in (path := (folder / name).resolve()).parents:
+        path = (folder / name).resolve()
+        if folder not in path.parents:
             raise ValueError(f"the asset {name!r} lies outside the model")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.encode("latin-1"))

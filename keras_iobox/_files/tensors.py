@@ -6,10 +6,26 @@ import numpy as np
 
 from keras_iobox._files.bitstream import MOST_SYMBOLS, Reader, Writer
 
-_PLAIN, _SPARSE, _TABLE, _GRID, _COLUMN_TABLES = range(5)
-_SAMPLE = 2**14
+_LAYOUTS = 5
+_PLAIN, _SPARSE, _TABLE, _GRID, _COLUMN_TABLES = range(_LAYOUTS)
+# Part of the format: the most levels that a grid may span.
 _GRID_LEVELS = 2**12
-_COLUMN_LEVELS = 2**8
+
+# The numbers from here on only guide the writer's choice of layout.
+# A mask of the zeros, or a search for repeats, pays only if fewer than this share are the others.
+_NEARLY_ALL = 0.95
+# The values that are looked at for repeats. With under an eighth of them non-zero, they say little.
+_SAMPLE, _FEWEST_SAMPLED = 2**14, 2**11
+# A table pays if each of its values is used this often on average.
+_USES_A_VALUE = 3
+# Columns have tables of their own if those are this short, and repeat each other this little.
+_COLUMN_LEVELS, _COLUMN_OVERLAP = 2**8, 1.5
+# A grid's unused levels cost bits too. It may span so many for each value in use, and so many more.
+_LEVELS_A_VALUE, _SPARE_LEVELS = 8, 256
+# Smaller steps come near the subnormal numbers, which some processes flush to zero.
+_SMALLEST_STEP = 1e-30
+# A step is sought down to this many bits below the largest value: twice a float32's precision.
+_STEP_BITS = 48
 # The leading bits of plain values go through the range coder while they span fewer than this.
 _PLAIN_LEVELS = 2**10
 
@@ -27,12 +43,13 @@ def write(writer: Writer, tensor: np.ndarray) -> None:
         return
     if dtype.itemsize > 1 and _may_repeat(patterns) and _write_shared(writer, patterns):
         return
-    if np.count_nonzero(patterns) < 0.95 * patterns.size:
-        writer.choice(_SPARSE, 5)
-        writer.symbols((used := patterns != 0).view(np.uint8))
+    if np.count_nonzero(patterns) < _NEARLY_ALL * patterns.size:
+        writer.choice(_SPARSE, _LAYOUTS)
+        used = patterns != 0
+        writer.symbols(used.view(np.uint8))
         _write_plain(writer, patterns[used])
     else:
-        writer.choice(_PLAIN, 5)
+        writer.choice(_PLAIN, _LAYOUTS)
         _write_plain(writer, patterns)
 
 
@@ -44,11 +61,12 @@ def read(reader: Reader, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _read_patterns(reader: Reader, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    layout = reader.choice(5)
+    layout = reader.choice(_LAYOUTS)
     if layout == _PLAIN:
         return _read_plain(reader, dtype, shape)
     if layout == _SPARSE:
-        patterns, used = np.zeros(shape, dtype), reader.symbols(shape) != 0
+        used = reader.symbols(shape) != 0
+        patterns = np.zeros(shape, dtype)
         patterns[used] = _read_plain(reader, dtype, (int(used.sum()),))
         return patterns
     if layout == _TABLE:
@@ -72,7 +90,8 @@ def _may_repeat(patterns: np.ndarray) -> bool:
         return True
     sample = patterns.ravel()[:: patterns.size // _SAMPLE]
     sample = np.sort(sample[sample != 0])
-    return len(sample) < _SAMPLE // 8 or int(np.count_nonzero(np.diff(sample))) < 0.95 * len(sample)
+    distinct = int(np.count_nonzero(np.diff(sample)))
+    return len(sample) < _FEWEST_SAMPLED or distinct < _NEARLY_ALL * len(sample)
 
 
 def _write_shared(writer: Writer, patterns: np.ndarray) -> bool:
@@ -84,12 +103,12 @@ def _write_shared(writer: Writer, patterns: np.ndarray) -> bool:
     if grid := _as_grid(table, patterns.size):
         step, levels = grid
         lowest = min(int(levels.min()), 0)
-        writer.choice(_GRID, 5)
+        writer.choice(_GRID, _LAYOUTS)
         _write_plain(writer, step.view("<u4"))
         writer.number(-lowest)
         writer.symbols((levels - lowest).take(indices))
         return True
-    if len(table) - 1 > np.count_nonzero(patterns) / 3:
+    if len(table) - 1 > np.count_nonzero(patterns) / _USES_A_VALUE:
         return False
     if len(table) > _COLUMN_LEVELS and _write_column_tables(writer, patterns, len(table)):
         return True
@@ -98,7 +117,7 @@ def _write_shared(writer: Writer, patterns: np.ndarray) -> bool:
     # In the order of floating-point values, so that a symbol's distance from the middle is a size.
     sign = table.dtype.type(2 ** (8 * table.itemsize - 1))
     order = np.argsort(np.where(table >= sign, ~table, table | sign))
-    writer.choice(_TABLE, 5)
+    writer.choice(_TABLE, _LAYOUTS)
     writer.number(len(table))
     _write_plain(writer, table[order])
     writer.symbols(np.argsort(order).take(indices))
@@ -116,15 +135,16 @@ def _as_grid(table: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray] | No
         return None
     values = table.view("<f4")
     sizes = np.abs(values[values != 0])
-    # Subnormal numbers are left out because some processes flush them to zero.
-    if not len(sizes) or not (np.isfinite(sizes).all() and sizes.min() > 1e-30):
+    if not len(sizes) or not (np.isfinite(sizes).all() and sizes.min() > _SMALLEST_STEP):
         return None
-    unit = 2.0 ** (math.frexp(sizes.max())[1] - 48)
+    unit = 2.0 ** (math.frexp(sizes.max())[1] - _STEP_BITS)
     whole = (values.astype(float) / unit).astype(np.int64)
     divisor = int(np.gcd.reduce(whole))
     levels, step = whole // divisor, np.array([divisor * unit], "<f4")
     span = max(levels.max(), 0) - min(levels.min(), 0)
-    fits = span < min(_GRID_LEVELS, 8 * len(table) + 256, 256 * size)
+    fits = span < min(
+        _GRID_LEVELS, _LEVELS_A_VALUE * len(table) + _SPARE_LEVELS, _SPARE_LEVELS * size
+    )
     return (step, levels) if fits and (_multiples(levels, step) == table).all() else None
 
 
@@ -134,11 +154,11 @@ def _write_column_tables(writer: Writer, patterns: np.ndarray, distinct: int) ->
     ordered = np.sort(columns)
     new = np.diff(ordered, prepend=ordered.dtype.type(0)) != 0
     sizes = new.sum(axis=1)
-    if sizes.max() > _COLUMN_LEVELS or sizes.sum() > 1.5 * distinct:
+    if sizes.max() > _COLUMN_LEVELS or sizes.sum() > _COLUMN_OVERLAP * distinct:
         return False
     tables = np.split(ordered[new], np.cumsum(sizes)[:-1])
     ranks = [np.searchsorted(*pair, side="right") for pair in zip(tables, columns, strict=True)]
-    writer.choice(_COLUMN_TABLES, 5)
+    writer.choice(_COLUMN_TABLES, _LAYOUTS)
     writer.symbols(sizes)
     _write_plain(writer, ordered[new])
     writer.symbols(np.array(ranks, np.int32).T.reshape(patterns.shape))
@@ -150,7 +170,8 @@ def _write_plain(writer: Writer, patterns: np.ndarray) -> None:
     if not patterns.size:
         return
     ones = int(np.bitwise_or.reduce(patterns, axis=None))
-    shift = max((ones & -ones).bit_length() - 1, 0)
+    lowest_one = ones & -ones
+    shift = max(lowest_one.bit_length() - 1, 0)
     patterns = patterns >> shift
     low, high, raw = int(patterns.min()), int(patterns.max()), 0
     while (high >> 8 * raw) - (low >> 8 * raw) >= _PLAIN_LEVELS:
@@ -163,7 +184,8 @@ def _write_plain(writer: Writer, patterns: np.ndarray) -> None:
 
 
 def _read_plain(reader: Reader, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    if not (size := math.prod(shape)):
+    size = math.prod(shape)
+    if not size:
         return np.empty(shape, dtype)
     shift, raw = reader.choice(8 * dtype.itemsize), reader.choice(dtype.itemsize)
     low = reader.number(most=np.iinfo(dtype).max)

@@ -9,8 +9,15 @@ import numpy as np
 TOTAL = 2**24
 # Adaptive coding is slow, so it is for models of up to this many weights.
 ADAPTIVE_WEIGHTS = 2**22
+# The numbers below are part of the file format.
+# The most symbols times possible values, which bounds the time and memory of one tensor.
 _ADAPTIVE_CELLS = 2**26
-_CONTEXTS = 16
+# Contexts are half an octave of activity apart, and average activity has the exponent 1.
+_CONTEXTS, _CONTEXT_OFFSET = 16, 9
+# A stride of this many millionths of the size, the golden section, scatters positions most evenly.
+_GOLDEN_STRIDE = 618_034
+# Chunks grow up to one part in this many, so that the model learns often enough in few steps.
+_CHUNKS = 48
 
 
 def order_zero_bits(counts: np.ndarray) -> float:
@@ -55,11 +62,11 @@ class AdaptiveModel:
         The chunk's symbols are read only when the next chunk is asked for.
         """
         size, done = len(symbols), 0
-        stride = size * 618034 // 10**6
+        stride = size * _GOLDEN_STRIDE // 10**6
         while math.gcd(stride, size) != 1:
             stride += 1
         while done < size:
-            end = min(size, done + 1 + min(done // 2, size // 48))
+            end = min(size, done + 1 + min(done // 2, size // _CHUNKS))
             positions = np.arange(done, end) * stride % size
             indices = np.unravel_index(positions, self._shape)
             contexts = self._contexts(indices, done)
@@ -72,9 +79,10 @@ class AdaptiveModel:
         for index, seen, activity in zip(indices, self._seen, self._activity, strict=False):
             expected = seen * (activity.sum() / max(done, 1))
             ratio *= ((activity + 1) / (expected + 1))[index]
-        return np.clip(np.frexp(ratio * ratio)[1] + 9, 0, _CONTEXTS - 1)
+        return np.clip(np.frexp(ratio * ratio)[1] + _CONTEXT_OFFSET, 0, _CONTEXTS - 1)
 
     def _shares(self, done: int) -> np.ndarray:
+        """Each context's histogram, smoothed by `trust` symbols' worth of the overall one."""
         count = self._histograms.shape[1]
         overall = (self._histograms.sum(axis=0) + 0.5) / (done + count / 2)
         trust = 4 * count + 16
