@@ -6,41 +6,45 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+from keras.src.trainers.epoch_iterator import EpochIterator
+from keras.src.trainers.trainer import model_supports_jit
 
 from keras_iobox._keras_internals.data import numpy_iterator
 from keras_iobox._keras_internals.layers import replaced
 
 
-def _callers_locals() -> Iterator[dict[str, Any]]:
+def _on_the_stack(kind: type) -> Iterator[Any]:
+    """The objects of this class that the calling functions hold, innermost first.
+
+    Keras tells a callback neither of the other callbacks nor of the data.
+    """
     frame = inspect.currentframe()
     while frame is not None:
-        yield frame.f_locals
+        yield from (value for value in frame.f_locals.values() if issubclass(type(value), kind))
         frame = frame.f_back
 
 
 def calling_list(callback: keras.callbacks.Callback) -> keras.callbacks.CallbackList | None:
-    """The list that is calling `callback`: Keras offers no route to sibling callbacks."""
-    for names in _callers_locals():
-        caller = names.get("self")
-        if isinstance(caller, keras.callbacks.CallbackList) and callback in caller.callbacks:
-            return caller
-    return None
+    """The list that is calling `callback`."""
+    lists = _on_the_stack(keras.callbacks.CallbackList)
+    return next((found for found in lists if callback in found.callbacks), None)
 
 
 def training_batch() -> tuple[Any, Any, Any]:
     """The inputs, labels and sample weights of one batch of the `fit` that is calling."""
-    for names in _callers_locals():
-        if "epoch_iterator" in names:
-            try:
-                batch = next(numpy_iterator(names["epoch_iterator"].data_adapter))
-            finally:
-                names["epoch_iterator"].reset()
-            return keras.utils.unpack_x_y_sample_weight(batch)
-    raise RuntimeError("The keras_iobox callbacks only run inside `model.fit`.")
+    epochs = next(_on_the_stack(EpochIterator), None)
+    if epochs is None:
+        raise RuntimeError("The keras_iobox callbacks only run inside `model.fit`.")
+    try:
+        batch = next(numpy_iterator(epochs.data_adapter))
+    finally:
+        epochs.reset()
+    return keras.utils.unpack_x_y_sample_weight(batch)
 
 
-def training_inputs() -> Any:
-    return training_batch()[0]
+def can_use_xla() -> bool:
+    """False where Keras itself would not: with deterministic ops, or on Apple's GPUs."""
+    return model_supports_jit(keras.Layer(name="any"))
 
 
 def new_train_function(model: keras.Model) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from keras_iobox._data import Batch, map_arrays, stream, to_numpy, to_tensors
 from keras_iobox._graph.layers import Kernel, LayerChoice, chosen, kernels, unsupported
 from keras_iobox._graph.probes import inference
-from keras_iobox._keras_internals.fit import training_batch, training_inputs
+from keras_iobox._keras_internals.fit import training_batch
 from keras_iobox._keras_internals.layers import as_function
 from keras_iobox._keras_internals.optimizers import moving_averages
 from keras_iobox._training.hold import Hold, can_be_tied
@@ -37,7 +37,7 @@ class FitState:
 
     def inputs(self) -> Any:
         """A few rows of the training inputs, or a batch if the model may need a whole one."""
-        batch = to_tensors(training_inputs())
+        batch = to_tensors(training_batch()[0])
         return map_arrays(lambda tensor: tensor[:2], batch) if self.takes_any_batch_size else batch
 
     @functools.cached_property

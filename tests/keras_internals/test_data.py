@@ -12,7 +12,7 @@ from keras_iobox._keras_internals.data import (
     numpy_batches,
     reporting_each_batch,
 )
-from keras_iobox._keras_internals.fit import training_inputs
+from keras_iobox._keras_internals.fit import training_batch
 from keras_iobox._keras_internals.layers import compile_arguments
 
 
@@ -21,7 +21,7 @@ def test_batches_and_compile_arguments():
     assert ([len(x) for x, _ in batches], count) == ([100, 100, 56], 3)
     assert compile_arguments(mlp())["loss"] == "sparse_categorical_crossentropy"
     with pytest.raises(RuntimeError, match="only run inside"):
-        training_inputs()
+        training_batch()
 
 
 def test_the_first_batches_set_the_shapes():

@@ -7,14 +7,14 @@ from keras_iobox._keras_internals.fit import (
     calling_list,
     new_train_function,
     run_next_step_with,
-    training_inputs,
+    training_batch,
 )
 
 
-def test_a_callback_finds_its_siblings_and_the_training_inputs():
+def test_a_callback_finds_its_siblings_and_the_training_batch():
     class Curious(keras.callbacks.Callback):
         def on_train_begin(self, logs=None):
-            self.found = calling_list(self).callbacks, training_inputs().shape
+            self.found = calling_list(self).callbacks, training_batch()[0].shape
 
     curious, sibling = Curious(), keras.callbacks.TerminateOnNaN()
     fit(mlp(), curious, sibling, epochs=1)
