@@ -1,7 +1,8 @@
 """The inside of Keras's and KerasTuner's callbacks."""
 
 import copy
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
@@ -27,7 +28,7 @@ def has_seen_an_epoch(checkpoint: Any) -> bool:
 def save_checkpoint(checkpoint: keras.callbacks.ModelCheckpoint, path: str) -> None:
     """Write the model to `path` now, as the checkpoint would."""
     literal = path.replace("{", "{{").replace("}", "}}")
-    with replaced(checkpoint, "save_best_only", False), replaced(checkpoint, "filepath", literal):
+    with replaced(checkpoint, "save_best_only", False), saving_to(checkpoint, literal):
         checkpoint._save_model(0, None, {})
 
 
@@ -65,3 +66,46 @@ def higher_is_better(model: keras.Model, metric: str) -> bool | None:
     except ValueError:
         return None
     return stopper.monitor_op is keras.ops.greater
+
+
+def has_stopped_at(stopper: keras.callbacks.EarlyStopping, epoch: int) -> bool:
+    return 0 < stopper.stopped_epoch == epoch
+
+
+def take_back_stop(stopper: keras.callbacks.EarlyStopping) -> list[Any] | None:
+    """Have it forget that it stopped the fit. Gives the weights that it would have restored."""
+    stopper.stopped_epoch = 0
+    return stopper.best_weights if stopper.restore_best_weights else None
+
+
+def forget_best(watcher: keras.callbacks.EarlyStopping | keras.callbacks.ReduceLROnPlateau) -> None:
+    """Have it wait for a plateau anew, with no score to beat."""
+    watcher.best, watcher.wait = None, 0
+    if isinstance(watcher, keras.callbacks.EarlyStopping):
+        watcher.best_weights = None
+
+
+def best_score(checkpoint: Any) -> float | None:
+    """The score that a model must beat to be saved."""
+    return checkpoint.best
+
+
+def set_best_score(checkpoint: Any, score: float | None) -> None:
+    checkpoint.best = score
+
+
+def saving_to(checkpoint: keras.callbacks.ModelCheckpoint, path: str) -> AbstractContextManager:
+    return replaced(checkpoint, "filepath", path)
+
+
+@contextmanager
+def orbax_saving_to(checkpoint: Any, folder: str) -> Iterator[None]:
+    other = keras.callbacks.OrbaxCheckpoint(folder, max_to_keep=checkpoint.max_to_keep)
+    with other.checkpointer, replaced(checkpoint, "checkpointer", other.checkpointer):
+        yield
+        checkpoint.wait_until_finished()
+
+
+def reload_orbax_steps(checkpoint: Any) -> None:
+    """Have it look again at which steps its folder holds."""
+    checkpoint.checkpointer.reload()

@@ -6,7 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from keras_iobox._keras_internals.callbacks import has_seen_an_epoch, saves_after_batch, skip_save
+from keras_iobox._keras_internals.callbacks import (
+    best_score,
+    has_seen_an_epoch,
+    saves_after_batch,
+    set_best_score,
+    skip_save,
+)
 from keras_iobox._training.stores import Store
 
 Logs = dict[str, Any] | None
@@ -72,7 +78,7 @@ class BestOnly:
 
     def begin(self, came_compressed: bool) -> None:
         store, record = self._store, _records.get(self._checkpoint)
-        if record is None or record.best is not self._checkpoint.best:
+        if record is None or record.best is not best_score(self._checkpoint):
             record = _records[self._checkpoint] = self._new_record(record)
         self._record = record
         is_kept = store.is_written(store.beside("uncompressed"))
@@ -80,7 +86,7 @@ class BestOnly:
 
     def _new_record(self, outdated: _Record | None) -> _Record:
         """For a checkpoint that is new, or whose last fit had no stage."""
-        store, best = self._store, self._checkpoint.best
+        store, best = self._store, best_score(self._checkpoint)
         may_have_saved = store.is_pattern or store.is_written(store.path)
         if best is None or not (has_seen_an_epoch(self._checkpoint) and may_have_saved):
             return _Record(threshold=best, best=best)
@@ -139,12 +145,13 @@ class BestOnly:
         record, level, store = self._record, self._level, self._store
         if path == store.path:
             self._take_path()
-        to_beat = self._checkpoint.best = record.scores.get(level, record.threshold)
+        to_beat = record.scores.get(level, record.threshold)
+        set_best_score(self._checkpoint, to_beat)
         try:
             with store.writing_to(path):
                 hook()
-            score = self._checkpoint.best
-            if score is not to_beat and not math.isnan(score):
+            score = best_score(self._checkpoint)
+            if score is not None and score is not to_beat and not math.isnan(score):
                 record.scores[level] = score
                 if path == store.path:
                     self._note_saved()
@@ -177,7 +184,8 @@ class BestOnly:
         best = record.threshold
         if record.current is not None:
             best = record.scores.get(record.current, best)
-        self._checkpoint.best = record.best = best
+        record.best = best
+        set_best_score(self._checkpoint, best)
 
     def _beside(self, level: Level) -> str:
         return self._store.beside(self._record.labels[level])

@@ -4,7 +4,13 @@ from typing import Any
 
 import keras
 
-from keras_iobox._keras_internals.callbacks import saves_after_batch, tuner_objectives
+from keras_iobox._keras_internals.callbacks import (
+    forget_best,
+    has_stopped_at,
+    saves_after_batch,
+    take_back_stop,
+    tuner_objectives,
+)
 from keras_iobox._training.checkpoints import BestOnly, Level
 from keras_iobox._training.stores import store_of
 from keras_iobox._training.tuner import TunerCheckpoint
@@ -61,12 +67,12 @@ class Siblings:
 
     def overrule_plateau(self, model: keras.Model, epoch: int) -> bool:
         """If `EarlyStopping` has just stopped the fit, go on from its best weights instead."""
-        stoppers = [stopper for stopper in self._stoppers if 0 < stopper.stopped_epoch == epoch]
+        stoppers = [stopper for stopper in self._stoppers if has_stopped_at(stopper, epoch)]
         for stopper in stoppers:
-            stopper.stopped_epoch = 0
             model.stop_training = False
-            if stopper.restore_best_weights and stopper.best_weights is not None:
-                model.set_weights(stopper.best_weights)
+            best_weights = take_back_stop(stopper)
+            if best_weights is not None:
+                model.set_weights(best_weights)
         return bool(stoppers)
 
     def before_change(self, starts_anew: bool) -> None:
@@ -77,10 +83,10 @@ class Siblings:
         for checkpoint in self._best_only:
             checkpoint.keep_uncompressed()
         for stopper in self._stoppers:
-            stopper.best, stopper.best_weights, stopper.wait = None, None, 0
+            forget_best(stopper)
         if starts_anew:
             for reducer in self._reducers:
-                reducer.best, reducer.wait = None, 0
+                forget_best(reducer)
 
     def save_if_stale(self, changed_at_the_end: bool, epoch: int, batch: int) -> None:
         """Write each checkpoint that has not seen the last stage."""

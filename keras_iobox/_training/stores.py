@@ -3,18 +3,20 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import keras
 
 from keras_iobox._keras_internals.callbacks import (
+    orbax_saving_to,
     orbax_steps_rising,
+    reload_orbax_steps,
     save_checkpoint,
     save_orbax_step,
+    saving_to,
 )
-from keras_iobox._keras_internals.layers import replaced
 from keras_iobox._keras_internals.saving import files
 
 
@@ -42,10 +44,8 @@ class FileStore:
         if files.exists(source):
             files.copy(source, target)
 
-    @contextmanager
-    def writing_to(self, path: str) -> Iterator[None]:
-        with replaced(self.checkpoint, "filepath", path):
-            yield
+    def writing_to(self, path: str) -> AbstractContextManager:
+        return saving_to(self.checkpoint, path)
 
     def save_unscored(self, epoch: int, batch: int) -> None:
         """Save a model that was never evaluated: a metric in the file's name reads `nan`."""
@@ -75,18 +75,13 @@ class OrbaxStore:
             _copy_folder(source, target)
         self.checkpoint.wait_until_finished()  # The other hosts wait here for the copy.
         if target == self.path:
-            self.checkpoint.checkpointer.reload()
+            reload_orbax_steps(self.checkpoint)
 
     @contextmanager
     def writing_to(self, path: str) -> Iterator[None]:
-        with orbax_steps_rising(self.checkpoint):
-            if path == self.path:
-                yield
-                return
-            other = keras.callbacks.OrbaxCheckpoint(path, max_to_keep=self.checkpoint.max_to_keep)
-            with other.checkpointer, replaced(self.checkpoint, "checkpointer", other.checkpointer):
-                yield
-                self.checkpoint.wait_until_finished()
+        elsewhere = nullcontext() if path == self.path else orbax_saving_to(self.checkpoint, path)
+        with orbax_steps_rising(self.checkpoint), elsewhere:
+            yield
 
     def save_unscored(self, epoch: int, batch: int) -> None:
         save_orbax_step(self.checkpoint)
