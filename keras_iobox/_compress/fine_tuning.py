@@ -19,7 +19,7 @@ from keras_iobox._data import to_numpy, unpack
 from keras_iobox._graph.copying import compile_like
 from keras_iobox._graph.surgery import narrow_copy
 from keras_iobox._keras_internals.data import declared_output_names
-from keras_iobox._methods.rate import rms
+from keras_iobox._methods.grids import rms
 from keras_iobox._pruning.calibration import Calibration
 from keras_iobox._training.rate_aware import RateAware
 

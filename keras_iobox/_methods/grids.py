@@ -1,0 +1,75 @@
+"""Evenly spaced levels, w = level * step, and the steps that suit a budget of bits."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from keras_iobox._methods.bisection import find_flip
+from keras_iobox._methods.device import stride_for
+from keras_iobox._methods.entropy import order_zero_bits
+
+LARGEST_LEVEL = 2**15 - 1
+# A step with this many significant bits has multiples that are exact in float32.
+_STEP_BITS = 4
+# Weights of a kernel from which its bits at a step are estimated.
+_SAMPLE = 2**17
+# In units of a kernel's rms. Finer steps gain nothing, and wider ones would leave only zeros.
+_FINEST_STEP, _WIDEST_STEP = 1 / 256, 3
+# The steps are searched between these powers of two times the rms, to a fiftieth of an octave.
+_FINEST_OCTAVE, _WIDEST_OCTAVE, _HALVINGS = -12.0, 6.0, 10
+# No kernel's gradients, or weights, count as less than this share of the model's.
+_LEAST_GRADIENT, _LEAST_RMS = 1e-3, 0.1
+
+
+def rms(values: np.ndarray) -> float:
+    return math.sqrt(np.mean(np.square(values), dtype=float))
+
+
+def grid_step(wanted: float, finest: float, widest: float) -> float:
+    """The step near `wanted`, within the limits, whose multiples are exact in float32."""
+    mantissa, exponent = math.frexp(min(max(wanted, finest), widest))
+    return math.ldexp(round(mantissa * 2**_STEP_BITS), exponent - _STEP_BITS)
+
+
+def levels_of(latent: np.ndarray) -> np.ndarray:
+    """The nearest level to each weight, which is given in units of the step."""
+    return np.rint(latent.clip(-LARGEST_LEVEL, LARGEST_LEVEL)).astype(np.int32)
+
+
+def count_levels(levels: np.ndarray) -> np.ndarray:
+    """How many weights have each level, from the lowest to the highest."""
+    return np.bincount(levels.ravel() - levels.min())
+
+
+def steps_for_bits(
+    kernels: Sequence[np.ndarray], mean_second_moments: Sequence[float] | None, bits: float
+) -> list[float]:
+    """A step for each kernel, such that plain rounding costs about `bits` in all.
+
+    The loss grows with step^2 * mean(gradient^2), so a step goes with one over the root of its
+    kernel's mean second moment. With none, large kernels of large weights count as robust.
+    """
+    sizes = np.array([kernel.size for kernel in kernels])
+    scales = np.array([rms(kernel) for kernel in kernels])
+    overall = math.sqrt(np.average(scales**2, weights=sizes)) or 1.0
+    if mean_second_moments is not None and any(mean_second_moments):
+        roots = np.sqrt(mean_second_moments)
+        relative = 1 / np.maximum(roots / np.average(roots, weights=sizes), _LEAST_GRADIENT)
+    else:
+        relative = np.maximum(scales / overall, _LEAST_RMS) * (sizes / sizes.max()) ** 0.25
+    finest = _FINEST_STEP * np.where(scales, scales, overall)
+    widest = _WIDEST_STEP * np.maximum(scales, overall)
+    samples = [kernel.ravel()[:: stride_for(kernel.size, _SAMPLE)] for kernel in kernels]
+
+    def steps_at(octave: float) -> list[float]:
+        return list(map(grid_step, overall * relative * 2**octave, finest, widest))
+
+    def is_too_fine(octave: float) -> bool:
+        cost = 0.0
+        for sample, step, size in zip(samples, steps_at(octave), sizes, strict=True):
+            cost += order_zero_bits(count_levels(levels_of(sample / step))) * size / len(sample)
+        return cost > bits
+
+    _, octave = find_flip(is_too_fine, _FINEST_OCTAVE, _WIDEST_OCTAVE, _HALVINGS)
+    return steps_at(octave)
