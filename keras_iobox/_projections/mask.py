@@ -6,7 +6,8 @@ from typing import ClassVar
 import keras
 import numpy as np
 
-from keras_iobox._projections.projection import Narrow, Projection, Tensor
+from keras_iobox._methods.device import Tensor
+from keras_iobox._projections.projection import Narrow, Projection
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,9 @@ class Mask(Projection):
 
     order: ClassVar[int] = 30
     in_every_step: ClassVar[bool] = True
+
+    def with_more(self, pruned: np.ndarray) -> "Mask":
+        return replace(self, pruned=self.pruned | pruned)
 
     def init(self, values: np.ndarray) -> Tensor:
         """Ones and zeros, as few as broadcast to the kernel: masked units need one a row."""

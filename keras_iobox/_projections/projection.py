@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-Tensor = Any
+from keras_iobox._methods.device import Tensor
+
 # Takes an array of a kernel's shape, and leaves out the entries of removed units.
 Narrow = Callable[[np.ndarray], np.ndarray]
 
