@@ -17,7 +17,9 @@ def rows_to_keep(mask: Mask, alive: np.ndarray) -> np.ndarray:
     every_row = np.ones(len(alive), bool)
     counted = every_row if mask.pattern_inputs is None else mask.pattern_inputs
     for kept in (alive, _whole_groups(alive, counted, n)):
-        if _largest_count(~mask.pruned[..., kept, :], n) <= n - m:
+        # Hardware takes only full groups, so a short last one must not be of our making.
+        leaves_no_new_gap = kept.sum() % n in (0, counted.sum() % n)
+        if leaves_no_new_gap and _largest_count(~mask.pruned[..., kept, :], n) <= n - m:
             return kept
     return _whole_groups(alive, every_row, n)
 

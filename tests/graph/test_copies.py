@@ -107,8 +107,9 @@ def remaining_units(model):
         (["1100 0000 0101"], None, [0, 1, 2, 3, 8, 9, 10, 11]),
         # A whole group of those that were counted: 2, 3, 4 and 5.
         (["0000 0011 0011"], range(2, 12), range(6, 12)),
-        # A unit died later, and the pattern happens to hold without it.
-        (["1000 1001", "0110 0100", "0000 0010"], None, [0, 1, 2, 4, 5, 6, 7]),
+        # Units died later. The pattern happens to hold without them, but 7 inputs fill no groups.
+        (["1000 0001", "0100 0010"], None, [0, 1, 6, 7]),
+        (["1000 1001", "0110 0100", "0000 0010"], None, range(8)),
         (["1100 1000", "0010 0110", "0000 0001"], None, range(8)),
     ],
 )
