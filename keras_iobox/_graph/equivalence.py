@@ -123,3 +123,12 @@ def check_reads_its_input(geometry: Geometry, step: Step, label: str) -> None:
             "multiplies the input's channels, but the weights of a channel that is zero change the "
             "output. Check `input_axis`, and that nothing comes before the product."
         )
+
+
+def check_copy(model: keras.Model, twin: keras.Model, inputs: Any, training: bool = False) -> None:
+    if problem := difference(model, twin, inputs, training):
+        raise ValueError(
+            f"A copy of the model {model.name!r} is not the same: {problem}. A saved file would "
+            "differ too. Look for a custom layer whose `get_config` leaves out a setting or that "
+            "keeps values outside its weights, or for a mistake in a rule of `register_rule`."
+        )

@@ -17,7 +17,7 @@ from keras_iobox._graph.copying import (
     unfilled,
 )
 from keras_iobox._graph.dead_units import find_dead
-from keras_iobox._graph.equivalence import difference, probe_inputs
+from keras_iobox._graph.equivalence import check_copy, probe_inputs
 from keras_iobox._graph.graph import entering, is_plain_graph
 from keras_iobox._graph.layers import walk
 from keras_iobox._graph.rules import rule_for
@@ -58,12 +58,7 @@ def remove_dead_units(model: keras.Model) -> keras.Model:
     inputs = probe_inputs(model)
     small = narrow_copy(model, inputs)
     for training in () if inputs is None else (False, True):
-        if problem := difference(model, small, inputs, training):
-            raise ValueError(
-                f"The narrow copy of the model {model.name!r} is not the same: {problem}. Look for "
-                "a custom layer whose `get_config` leaves out a setting, or for a mistake in a "
-                "rule that was given to `register_rule`."
-            )
+        check_copy(model, small, inputs, training)
     return small
 
 
