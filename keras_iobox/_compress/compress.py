@@ -16,12 +16,13 @@ from keras_iobox._compress.rows import Rows, reset_states
 from keras_iobox._compress.search import search
 from keras_iobox._compress.target import IOBoxTarget
 from keras_iobox._compress.trials import Trials
-from keras_iobox._compress.variables import sort_kernels
+from keras_iobox._compress.variables import sort_kernels, usable_kernels
 from keras_iobox._data import Batch, has_call
-from keras_iobox._graph.equivalence import difference
+from keras_iobox._graph.equivalence import check_copy
 from keras_iobox._graph.layers import non_finite
 from keras_iobox._graph.surgery import check_built, narrow_copy
 from keras_iobox._pruning.calibration import Calibration
+from keras_iobox._training.adoption import adopt
 
 # By default a run has enough steps for the weights to settle on their grids, within these epochs.
 _ENOUGH_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 2000, 10, 100
@@ -86,11 +87,13 @@ def compress(
     skipped = _check_weights(model)
 
     start = narrow_copy(model)
+    for kernel in usable_kernels(start):
+        adopt(kernel)  # So that refits and fine-tuning keep the zeros of a loaded model.
     withhold = isinstance(budget, QualityBudget)
     data = prepare(start, train_data, validation_data, fit_options, withhold)
     calibration = Calibration(start, data.train, False, np.random.default_rng(0), "train_data")
     inputs = _few_rows(calibration).x
-    _check_copy(model, start, inputs)
+    check_copy(model, start, inputs)
     reset_states(start)
     if epochs is None:
         epochs = min(max(math.ceil(_ENOUGH_STEPS / data.steps), _FEWEST_EPOCHS), _MOST_EPOCHS)
@@ -150,15 +153,6 @@ def _check_weights(model: keras.Model) -> dict[str, str]:
             "Train the model again."
         )
     return skipped
-
-
-def _check_copy(model: keras.Model, copy: keras.Model, inputs: Any) -> None:
-    if problem := difference(model, copy, inputs):
-        raise ValueError(
-            f"`compress` works on copies, but a copy of the model {model.name!r} is not the same: "
-            f"{problem}. A saved file would differ too. Look for a custom layer whose "
-            "`get_config` leaves out a setting, or that keeps values outside its weights."
-        )
 
 
 def _check_labels(

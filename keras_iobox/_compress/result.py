@@ -10,6 +10,7 @@ import keras
 from keras_iobox._compress.budgets import SizeBudget
 from keras_iobox._compress.evaluator import Finding, Trial
 from keras_iobox._compress.trials import Trials
+from keras_iobox._compress.variables import record_shared_values
 from keras_iobox._graph.copying import compile_like
 from keras_iobox._graph.layers import kernels
 from keras_iobox._report import Report, side_by_side
@@ -100,6 +101,8 @@ def _result(
     import pandas as pd
 
     best, small = trials.best, trials.best_model()
+    if best is not trials.original:
+        record_shared_values(small)
     if model.compiled:
         compile_like(small, model)
     try:

@@ -15,11 +15,10 @@ from keras_iobox._graph.layers import Kernel, own_weights, parts
 from keras_iobox._graph.layers import kernels as all_kernels
 from keras_iobox._graph.probes import inference, on_input, record
 from keras_iobox._methods import rounding
-from keras_iobox._methods.clustering import Ties
 from keras_iobox._methods.least_squares import Moments
+from keras_iobox._projections.constraints import assign_tied, can_be_tied
 from keras_iobox._pruning.calibration import Calibration
 from keras_iobox._pruning.curvature import mean_squared_gradients
-from keras_iobox._training.hold import can_be_tied, write_ties
 
 # A step depends on the mean curvature of a whole tensor, so a few random projections suffice.
 _DRAWS, _ROWS_A_DRAW = 4, 256
@@ -80,7 +79,7 @@ class Rounder:
                 levels, step = rounding.round_with_feedback(matrix, mean * gram, multiplier, widest)
             else:
                 levels, step = rounding.round_plainly(values, mean, multiplier, widest)
-            write_ties(variable, Ties.on_grid(levels.reshape(values.shape), step))
+            assign_tied(variable, levels.reshape(values.shape).astype(np.float32) * step)
 
 
 def _curvatures(

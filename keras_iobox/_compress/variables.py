@@ -9,23 +9,22 @@ import numpy as np
 from keras_iobox._compress.rounder import vectors
 from keras_iobox._data import to_numpy
 from keras_iobox._graph.layers import Kernel, kernels
-from keras_iobox._training.hold import can_be_tied
-from keras_iobox._training.state import ineligible
+from keras_iobox._projections import plan
+from keras_iobox._projections.constraints import can_be_tied
+from keras_iobox._projections.shared_values import SharedValues
+from keras_iobox._training import eligibility
 
 
 def sort_kernels(model: keras.Model) -> tuple[list[Kernel], dict[str, str]]:
     """The kernels that may be compressed, and why the others may not."""
     found = kernels(model)
     bound = {id(kernel.place.owner) for kernel in found if not can_be_tied(kernel.variable)}
-    usable, skipped = [], {}
-    for kernel in found:
-        if reason := ineligible(kernel):
-            skipped[kernel.name] = reason
-        elif id(kernel.place.owner) in bound:
-            skipped[kernel.name] = "its layer's constraint leaves no room for shared values"
-        else:
-            usable.append(kernel)
-    return usable, skipped
+
+    def objection(kernel: Kernel) -> str | None:
+        is_bound = id(kernel.place.owner) in bound
+        return "its layer's constraint leaves no room for shared values" if is_bound else None
+
+    return eligibility.sort_kernels(found, objection)
 
 
 def usable_kernels(model: keras.Model) -> list[Kernel]:
@@ -35,6 +34,13 @@ def usable_kernels(model: keras.Model) -> list[Kernel]:
 def changing_variables(model: keras.Model) -> list[keras.Variable]:
     """The usable kernels, and then the biases, scales and moving statistics."""
     return [*(kernel.variable for kernel in usable_kernels(model)), *vectors(model)]
+
+
+def record_shared_values(model: keras.Model) -> None:
+    """Put into the plan that the kernels were rounded, so that a later fit keeps them so."""
+    for kernel in usable_kernels(model):
+        others = [own for own in plan.read(kernel.variable) if not own.shares_values]
+        plan.write(kernel.variable, [*others, SharedValues.of(to_numpy(kernel.variable))])
 
 
 @contextmanager

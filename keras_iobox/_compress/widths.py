@@ -8,11 +8,11 @@ import numpy as np
 
 from keras_iobox._compress.variables import assigned
 from keras_iobox._graph.surgery import is_plain_graph, narrow_copy
+from keras_iobox._projections.constraints import constrained
 from keras_iobox._pruning.eligible import NothingToPrune
 from keras_iobox._pruning.pruner import Pruner, Recipe
 from keras_iobox._pruning.refit import Changes
 from keras_iobox._pruning.settings import Budget
-from keras_iobox._training.hold import constrained
 
 # The steps from one width index to the next.
 WIDER, NARROWER = -1, 1
@@ -68,7 +68,7 @@ class Widths:
 
     def build(self, index: int) -> keras.Model:
         changes = [
-            (variable, constrained(variable, values) if variable.constraint else values)
+            (variable, constrained(variable, values))
             for variable, values in self._refit(index).changes.values()
         ]
         with assigned(changes):

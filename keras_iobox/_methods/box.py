@@ -4,11 +4,19 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from keras import ops
+
+from keras_iobox._methods.device import Tensor, compiled, widened
+from keras_iobox._methods.grids import rms
 
 # The mixture is fitted to this many quantiles, which bounds its time.
 _MIXTURE_POINTS = 20_000
 # In units of the mean square. Without it, a component collapses onto the weights nearest zero.
 _VARIANCE_FLOOR = 4e-4
+# Weights form two groups once their median is below this many rms. A Gaussian's is 0.67.
+_SEPARATED = 0.25
+# Shrinking stops near this many rms, short of zero, which would read as pruning in a saved file.
+_FLOOR = 0.005
 
 
 @dataclass(frozen=True)
@@ -38,9 +46,9 @@ def fit_mixture(weights: np.ndarray, variance_floor: float = _VARIANCE_FLOOR) ->
     from sklearn.mixture import GaussianMixture
 
     sizes = np.sort(np.abs(weights, dtype=np.float64), axis=None)
-    rms = np.sqrt(np.mean(sizes**2))
+    scale = rms(sizes)
     points = min(len(sizes), _MIXTURE_POINTS)
-    quantiles = sizes[((np.arange(points) + 0.5) * len(sizes) / points).astype(int)] / rms
+    quantiles = sizes[((np.arange(points) + 0.5) * len(sizes) / points).astype(int)] / scale
     halves = np.array_split(quantiles, 2)
     fitted = GaussianMixture(
         2,
@@ -60,8 +68,8 @@ def fit_mixture(weights: np.ndarray, variance_floor: float = _VARIANCE_FLOOR) ->
 
     return Mixture(
         pair(fitted.weights_),
-        pair(fitted.means_[:, 0] * rms),
-        pair(np.sqrt(fitted.covariances_) * rms),
+        pair(fitted.means_[:, 0] * scale),
+        pair(np.sqrt(fitted.covariances_) * scale),
     )
 
 
@@ -119,20 +127,17 @@ def project(weights: Any, p1: float, p2: float, xp: Any = np) -> Any:
     return size
 
 
-def is_separated(weights: np.ndarray) -> bool:
-    """Whether most weights already lie far below the rest: median / rms is .67 for a Gaussian."""
-    return bool(np.median(np.abs(weights)) < 0.25 * np.sqrt(np.mean(weights**2)))
-
-
-def shrink(weights: np.ndarray, amount: float) -> np.ndarray:
+@compiled
+def shrink(weights: Tensor, amount: Tensor) -> tuple[Tensor, Tensor]:
     """Pull small weights to zero by `amount` times the rms, and large ones hardly at all.
 
-    A proximal step of the penalty arctan(|w| / rms), rescaled to keep the rms.
+    A proximal step of the penalty arctan(|w| / rms), rescaled to keep the rms. Gives the weights,
+    and whether it changed them: those that already form two groups are left as they are.
     """
-    rms = np.sqrt(np.mean(weights**2))
-    if rms == 0:
-        return weights
-    size = np.abs(weights) / rms
-    # The floor keeps weights from exact zero, which a later fit would take for pruning.
-    shrunk = np.maximum(size - amount / (1 + size**2), size / (1 + 200 * size))
-    return np.sign(weights) * shrunk * (rms / np.sqrt(np.mean(shrunk**2)))
+    weights = widened(weights)
+    scale = ops.sqrt(ops.mean(ops.square(weights)))
+    sizes = ops.abs(weights) / scale
+    is_one_group = ops.mean(ops.cast(sizes >= _SEPARATED, "float32")) > 0.5
+    shrunk = ops.maximum(sizes - amount / (1 + sizes * sizes), sizes / (1 + sizes / _FLOOR))
+    shrunk = ops.sign(weights) * shrunk * (scale / ops.sqrt(ops.mean(ops.square(shrunk))))
+    return ops.where(is_one_group, shrunk, weights), is_one_group

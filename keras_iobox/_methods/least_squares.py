@@ -201,3 +201,14 @@ def _restricted_ridge(
     # Far more exact than the sample is, and each step lowers the error, so stopping early is safe.
     solution, _ = cg(operator, target, rtol=1e-4, maxiter=100)
     return allowed(solution.reshape(shape))
+
+
+def keeping_ties(weights: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """The projection on changes that leave equal `weights` equal, and zeros zero."""
+    values, groups, sizes = np.unique(weights.ravel(), return_inverse=True, return_counts=True)
+
+    def project(change: np.ndarray) -> np.ndarray:
+        means = np.bincount(groups, change.ravel()) / sizes * (values != 0)
+        return means.astype(weights.dtype)[groups].reshape(weights.shape)
+
+    return project

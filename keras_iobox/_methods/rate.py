@@ -1,176 +1,235 @@
-"""Steering weights onto grids, so that together they cost a given number of bits."""
+"""Steering weights onto grids, so that together they cost a given number of bits.
+
+A weight z, in units of its grid's step, has the penalty log(1 + 3 |z|), a smooth stand-in for
+its bits. A proximal step on it sends each weight to zero or leaves it well clear of zero:
+
+    |z| <- max(|z| - multiplier * shrinkage, 0)
+    shrinkage = preconditioner / (step^2 * (1 + 3 |z|))
+
+The preconditioner is the optimizer's own. The Lagrange multiplier is solved for at each update,
+on a sample of the weights, so that the bits track a target.
+"""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
+from keras import ops
 
-from keras_iobox._methods import entropy
+from keras_iobox._methods import coded_size
+from keras_iobox._methods.device import (
+    Tensor,
+    compiled,
+    scattered,
+    stride_for,
+    sum_by_index,
+    widened,
+)
+from keras_iobox._methods.entropy import ADAPTIVE_WEIGHTS, order_zero_bits
+from keras_iobox._methods.grids import LARGEST_LEVEL, levels_of
 
-# The smooth stand-in for a weight's bits is log(1 + _SHARPNESS * |w| / step).
+# How sharply the penalty bends at zero.
 _SHARPNESS = 3
-_GAIN = 0.2
-_MOST_LEVELS = 2**15 - 1
-_SAMPLE = 2**17
-_CODER_INTERVAL = 16
-_MOST_SHRINKS = 30
+# Bounds the preconditioner of a weight that gets no gradient, at about 30 times the usual.
+_DAMPING = 0.03
+# An update asks for the penalty times (target / bits) to this power, which damps the loop, and
+# for no more than twice the bits. With no training between them, updates can be bolder.
+_TRACKING_GAIN, _MOST_GROWTH = 0.2, 2
+_MEETING_GAIN, _LEAST_PROGRESS = 0.7, 0.998
+# After this many updates the sample has no weights left to give up, and all are scaled down.
+_MOST_MEETING_UPDATES, _LAST_RESORT = 30, 0.9
+# Newton's step starts a little under the last multiplier, where the penalty is convex.
+_WARM_START = 0.9
+# The sample's size in all, and its least size in a kernel.
+_SAMPLE, _LEAST_SAMPLE = 2**18, 2**12
+# The finest grids have levels out to about this far from zero.
+_HISTOGRAM_REACH = 2047
+# What the adaptive coder saves changes slowly, so it is estimated once in this many updates.
+_SAVINGS_INTERVAL = 16
 
-
-def short_float(value: float, bits: int = 4) -> float:
-    """`value` with `bits` significant bits, so that its multiples are exact in float32."""
-    mantissa, exponent = math.frexp(value)
-    return math.ldexp(round(mantissa * 2**bits), exponent - bits)
-
-
-def rms(values: np.ndarray) -> float:
-    return math.sqrt(np.mean(np.square(values), dtype=float))
-
-
-def rounded(values: np.ndarray) -> np.ndarray:
-    return np.rint(values.clip(-_MOST_LEVELS, _MOST_LEVELS)).astype(np.int32)
-
-
-def _histogram(levels: np.ndarray) -> np.ndarray:
-    return np.bincount(levels.ravel() - levels.min())
-
-
-def _sample(values: np.ndarray) -> np.ndarray:
-    """The same scattered entries each time."""
-    stride = math.ceil(values.size / _SAMPLE)
-    while math.gcd(stride, values.size) != 1:
-        stride += 1
-    return values.ravel()[::stride].copy()
-
-
-def grid_steps(
-    kernels: Sequence[np.ndarray], squares: Sequence[np.ndarray | None], bits: float
-) -> list[float]:
-    """A step for each kernel, such that plain rounding costs about `bits` in all.
-
-    The loss grows with a step's square times the mean squared gradient, so steps go with one
-    over the latter's root. With no `squares`, large kernels of large weights count as robust.
-    """
-    scales, sizes = np.array([rms(k) for k in kernels]), np.array([k.size for k in kernels])
-    overall = math.sqrt(np.average(scales**2, weights=sizes)) or 1.0
-    roots = np.array([math.sqrt(s.mean()) if s is not None else 0 for s in squares])
-    if all(square is not None for square in squares) and roots.any():
-        relative = 1 / np.maximum(roots / np.average(roots, weights=sizes), 1e-3)
-    else:
-        relative = np.maximum(scales / overall, 0.1) * (sizes / sizes.max()) ** 0.25
-    widest, finest = 3 * np.maximum(scales, overall), np.where(scales, scales, overall) / 256
-    samples = list(map(_sample, kernels))
-
-    def steps_at(octave: float) -> list[float]:
-        return list(map(short_float, np.clip(overall * relative * 2**octave, finest, widest)))
-
-    def cost(octave: float) -> float:
-        return sum(
-            entropy.order_zero_bits(_histogram(rounded(sample / step))) * size / len(sample)
-            for sample, step, size in zip(samples, steps_at(octave), sizes, strict=True)
-        )
-
-    fine, coarse = -12.0, 6.0
-    for _ in range(10):
-        middle = (fine + coarse) / 2
-        fine, coarse = (middle, coarse) if cost(middle) > bits else (fine, middle)
-    return steps_at(coarse)
+SecondMoments = Sequence[Tensor] | None
 
 
 class RateControl:
-    """The unrounded weights of some kernels, in units of their grids' steps.
+    """The unrounded weights of some kernels, and the penalty that holds their bits to a target.
 
-    After training has moved `latent`, `follow` takes a proximal step on the sum of
-    log(1 + 3 |w| / step), which sends each weight to zero or leaves it well clear of zero. The
-    penalty's factor is solved for each time, so that the rounded weights' bits track a target.
-    `squares` are the running squared gradients, if the optimizer divides its steps by their root.
+    `second_moments` are the running squared gradients of each kernel, if the optimizer divides
+    its steps by their root.
+
+    Attributes:
+        latent: Each kernel's unrounded weights, in units of its step.
+        bits: What they cost in a file once rounded: exact at first and after `meet`.
     """
 
-    def __init__(self, kernels: list[np.ndarray], steps: Sequence[float]) -> None:
-        """`kernels` are taken over, and changed in place."""
-        self.steps, self.latent = list(steps), kernels
-        for latent, step in zip(kernels, steps, strict=True):
-            latent /= step
-        self._counts = [_histogram(rounded(latent)) for latent in kernels]
-        self._sample_weights = [latent.size / len(_sample(latent)) for latent in kernels]
-        self._penalty = self._penalty_of(self._sampled_sizes())
-        self._factor, self._calls, self._coder_share = 0.0, 0, 1.0
-        self.bits = self._measure()
+    def __init__(
+        self, kernels: Iterable[Tensor], steps: Sequence[float], second_moments: SecondMoments
+    ) -> None:
+        self.steps = list(steps)
+        self._steps = [np.array(step, np.float32) for step in steps]
+        self.latent = list(map(_in_steps, kernels, self._steps))
+        sizes = [math.prod(latent.shape) for latent in self.latent]
+        self._may_adapt = sum(sizes) <= ADAPTIVE_WEIGHTS
+        self._strides = tuple(
+            stride_for(size, max(_SAMPLE * size / sum(sizes), _LEAST_SAMPLE)) for size in sizes
+        )
+        self._multiplier, self._updates = 0.0, 0
+        self.bits, self._correction = 0.0, 1.0
+        self._shrink(second_moments, wanted=math.inf)  # This only measures the penalty.
+        self._measure_exactly()
 
-    def _measure(self, exact: bool = False) -> float:
-        """What the rounded weights cost in a file. The adaptive coder is asked now and then."""
-        plain = list(map(entropy.order_zero_bits, self._counts))
-        small = sum(latent.size for latent in self.latent) <= entropy.ADAPTIVE_WEIGHTS
-        if small and (exact or self._calls % _CODER_INTERVAL == 0) and any(plain):
-            self._coder_share = sum(map(_coded_bits, self.latent)) / sum(plain)
-        return sum(plain) * self._coder_share
+    def weights(self) -> Iterator[Tensor]:
+        """Each kernel's unrounded weights."""
+        return map(_times, self.latent, self._steps)
 
-    def follow(self, squares: Sequence[np.ndarray | None], target: float) -> None:
-        self._shrink(squares, self._penalty * min(target / (self.bits or 1), 2) ** _GAIN)
-        self._calls += 1
-        self.bits = self._measure()
+    def absorb(self, kernels: Iterable[Tensor], were_rounded: bool) -> bool:
+        """Take in the weights that training reached. False if some are not finite."""
+        are_finite = []
+        for index, weights in enumerate(kernels):
+            arguments = self.latent[index], weights, self._steps[index], np.array(were_rounded)
+            self.latent[index], is_finite = _absorbed(*arguments)
+            are_finite.append(is_finite)
+        return all(map(bool, are_finite))
 
-    def meet(self, squares: Sequence[np.ndarray | None], target: float) -> None:
+    def track(self, second_moments: SecondMoments, target: float) -> None:
+        """One proximal step, which takes the bits some of the way to `target`."""
+        ratio = min(target / (self.bits or 1), _MOST_GROWTH)
+        self._shrink(second_moments, self._penalty * ratio**_TRACKING_GAIN)
+        self._updates += 1
+        if self._updates % _SAVINGS_INTERVAL == 0:
+            self._estimate_savings()
+        self.bits = self._correction * self._estimate()
+
+    def meet(self, second_moments: SecondMoments, target: float) -> None:
         """Shrink, with no training, until the bits are at most `target`."""
         for attempt in itertools.count():
-            self.bits = self._measure(exact=True)
+            self._measure_exactly()
             if self.bits <= target:
                 return
-            if attempt >= _MOST_SHRINKS:  # The sample has run out of weights to give up.
-                self.latent = [0.9 * latent for latent in self.latent]
-            self._factor = 0
-            self._shrink(squares, self._penalty * min((target / self.bits) ** 0.7, 0.998))
+            if attempt >= _MOST_MEETING_UPDATES:
+                self.latent = [_LAST_RESORT * latent for latent in self.latent]
+            self._multiplier = 0.0
+            share = min((target / self.bits) ** _MEETING_GAIN, _LEAST_PROGRESS)
+            self._shrink(second_moments, self._penalty * share)
 
-    def _sampled_sizes(self) -> list[np.ndarray]:
-        return [np.abs(_sample(latent)) for latent in self.latent]
+    def _shrink(self, second_moments: SecondMoments, wanted: float) -> None:
+        """The proximal step after which the penalty is about `wanted`."""
+        moments = second_moments or [None] * len(self.latent)
+        start = np.array([_WARM_START * self._multiplier, wanted], np.float32)
+        kernels = tuple(zip(self.latent, moments, self._steps, strict=True))
+        multiplier, mean_root, penalty, histograms = _solve(kernels, start, strides=self._strides)
+        del kernels  # Or the old latent weights would stay in memory beside the new.
+        for index, (moment, step) in enumerate(zip(moments, self._steps, strict=True)):
+            self.latent[index] = _shrunk(self.latent[index], moment, step, mean_root, multiplier)
+        self._multiplier, self._penalty = float(multiplier), float(penalty)
+        self._plain_bits = list(map(order_zero_bits, ops.convert_to_numpy(histograms)))
 
-    def _penalty_of(self, sizes: Sequence[np.ndarray]) -> float:
-        sums = [np.log(1 + _SHARPNESS * size).sum() for size in sizes]
-        return float(np.dot(sums, self._sample_weights))
+    def _estimate_savings(self) -> None:
+        self._adaptive_shares = [1.0] * len(self.latent)
+        for index, latent in enumerate(self.latent if self._may_adapt else ()):
+            sums = [ops.convert_to_numpy(part) for part in coded_size.activities(latent)]
+            self._adaptive_shares[index] = coded_size.adaptive_share(sums)
 
-    def _shrink(self, squares: Sequence[np.ndarray | None], wanted: float) -> None:
-        sampled = [None if square is None else _sample(square) for square in squares]
-        usual, sizes = _mean_root(sampled, self._sample_weights), self._sampled_sizes()
+    def _estimate(self) -> float:
+        return float(np.dot(self._plain_bits, self._adaptive_shares))
 
-        def pull(size: np.ndarray, square: np.ndarray | None, step: float) -> np.ndarray:
-            """How far the optimizer would move each weight under the penalty's gradient."""
-            mobility = (
-                usual / (np.sqrt(square) + 0.03 * usual) if square is not None and usual else 1
-            )
-            return mobility / (step**2 + _SHARPNESS * step**2 * size)
-
-        pulls = list(map(pull, sizes, sampled, self.steps))
-
-        def shrunk(factor: float) -> list[np.ndarray]:
-            return [np.maximum(s - factor * p, 0) for s, p in zip(sizes, pulls, strict=True)]
-
-        # One Newton step on the sample, from a little under the last factor.
-        trial = shrunk(factor := 0.9 * self._factor)
-        slopes = [
-            np.vdot(p / (1 + _SHARPNESS * s), np.sign(s)) for s, p in zip(trial, pulls, strict=True)
-        ]
-        slope = _SHARPNESS * float(np.dot(slopes, self._sample_weights))
-        self._factor = max(factor + (self._penalty_of(trial) - wanted) / slope, 0) if slope else 0
-        self._penalty = self._penalty_of(shrunk(self._factor))
-        for latent, square, step in zip(self.latent, squares, self.steps, strict=True):
-            size = np.abs(latent)
-            size -= self._factor * pull(size, square, step)
-            np.copysign(np.maximum(size, 0, out=size), latent, out=latent)
-        self._counts = [_histogram(rounded(latent)) for latent in self.latent]
+    def _measure_exactly(self) -> None:
+        """Run the file's coder on the host, and correct the estimates that follow by it."""
+        levels = (levels_of(ops.convert_to_numpy(latent)) for latent in self.latent)
+        self.bits = sum(coded_size.exact_bits(own, self._may_adapt) for own in levels)
+        self._estimate_savings()
+        self._correction = self.bits / self._estimate() if self._estimate() else 1.0
 
 
-def _coded_bits(latent: np.ndarray) -> float:
-    counts = _histogram(levels := rounded(latent))
-    plain = entropy.order_zero_bits(counts)
-    if not plain or not entropy.can_adapt(levels.size, len(counts)):
-        return plain
-    return min(plain + 4 * len(counts), entropy.adaptive_bits(levels - levels.min(), counts))
+def nearest_levels(latent: Tensor) -> Tensor:
+    levels = ops.round(ops.clip(latent, -LARGEST_LEVEL, LARGEST_LEVEL))
+    return ops.where(levels == 0, 0, levels)  # Never -0.0, which a file stores apart from 0.0.
 
 
-def _mean_root(squares: Sequence[np.ndarray | None], weights: Sequence[float]) -> float:
-    """Zero unless every kernel has squared gradients."""
-    roots = [np.sqrt(square) for square in squares if square is not None]
-    if len(roots) < len(squares):
-        return 0.0
-    mean = np.dot([r.sum() for r in roots], weights) / np.dot([r.size for r in roots], weights)
-    return float(mean) if np.isfinite(mean) else 0.0
+@compiled
+def _in_steps(weights: Tensor, step: Tensor) -> Tensor:
+    return ops.cast(weights, "float32") / step
+
+
+@compiled
+def _times(latent: Tensor, step: Tensor) -> Tensor:
+    return latent * step
+
+
+@compiled
+def _absorbed(
+    latent: Tensor, weights: Tensor, step: Tensor, were_rounded: Tensor
+) -> tuple[Tensor, Tensor]:
+    """If training started from the rounded weights, the latent ones move by as much as those."""
+    trained = ops.cast(weights, "float32") / step
+    trained = ops.where(were_rounded, latent + (trained - nearest_levels(latent)), trained)
+    return ops.where(ops.isfinite(trained), trained, latent), ops.isfinite(
+        ops.sum(widened(weights))
+    )
+
+
+def _sample(latent: Tensor, second_moment: Tensor | None, step: Tensor, stride: int) -> Tensor:
+    """(4, S) Each sampled weight, its second moment, its step, and how many it stands for."""
+    sample = scattered(latent, stride)
+    ones = ops.ones_like(sample)
+    moment = 0 * ones if second_moment is None else scattered(second_moment, stride)
+    count = math.prod(latent.shape) / sample.shape[0]
+    return ops.stack([sample, ops.cast(moment, "float32"), step * ones, count * ones])
+
+
+@compiled
+def _solve(
+    kernels: tuple[tuple[Tensor, Tensor | None, Tensor], ...],
+    start: Tensor,
+    *,
+    strides: tuple[int, ...],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """One Newton step for the multiplier, from `start` = (a first guess, the wanted penalty).
+
+    `kernels` has the latent weights, second moments and step of each. Gives the multiplier, the
+    mean root of the second moments, and what the proximal step will leave: the penalty, and a
+    histogram of levels for each kernel, (kernels, levels).
+    """
+    samples = [_sample(*kernel, stride) for kernel, stride in zip(kernels, strides, strict=True)]
+    latent, moments, steps, counts = ops.unstack(ops.concatenate(samples, axis=1))
+    guess, wanted = start[0], start[1]
+    mean_root = ops.sum(counts * ops.sqrt(moments)) / ops.sum(counts)
+    shrinkage = _shrinkage(latent, moments, steps, mean_root)
+
+    def penalty(shrunk: Tensor) -> Tensor:
+        return ops.sum(counts * ops.log(1 + _SHARPNESS * ops.abs(shrunk)))
+
+    sizes = ops.abs(_soft_threshold(latent, guess * shrinkage))
+    slope = _SHARPNESS * ops.sum(counts * ops.sign(sizes) * shrinkage / (1 + _SHARPNESS * sizes))
+    multiplier = ops.where(slope > 0, ops.maximum(guess + (penalty(sizes) - wanted) / slope, 0), 0)
+    shrunk = _soft_threshold(latent, multiplier * shrinkage)
+
+    width = 2 * _HISTOGRAM_REACH + 1
+    centres = [
+        ops.full((sample.shape[1],), index * width + _HISTOGRAM_REACH, "int32")
+        for index, sample in enumerate(samples)
+    ]
+    levels = ops.round(ops.clip(shrunk, -_HISTOGRAM_REACH, _HISTOGRAM_REACH))
+    cells = ops.concatenate(centres) + ops.cast(levels, "int32")
+    histograms = ops.reshape(sum_by_index(counts, cells, len(samples) * width), (-1, width))
+    return multiplier, mean_root, penalty(shrunk), histograms
+
+
+@compiled
+def _shrunk(
+    latent: Tensor, moments: Tensor | None, step: Tensor, mean_root: Tensor, multiplier: Tensor
+) -> Tensor:
+    return _soft_threshold(latent, multiplier * _shrinkage(latent, moments, step, mean_root))
+
+
+def _shrinkage(latent: Tensor, moments: Tensor | None, step: Tensor, mean_root: Tensor) -> Tensor:
+    """How far the optimizer would move each weight under the penalty's gradient."""
+    gradient = 1 / (step * step * (1 + _SHARPNESS * ops.abs(latent)))
+    if moments is None:
+        return gradient
+    preconditioner = mean_root / (ops.sqrt(ops.cast(moments, "float32")) + _DAMPING * mean_root)
+    return gradient * ops.where(ops.isfinite(preconditioner), preconditioner, 1)
+
+
+def _soft_threshold(values: Tensor, amounts: Tensor) -> Tensor:
+    return values - ops.clip(values, -amounts, amounts)

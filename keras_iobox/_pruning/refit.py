@@ -1,5 +1,6 @@
 """Masking units where they are read, and refitting those layers to the original's results."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +13,9 @@ from keras_iobox._graph.graph import Step, Value
 from keras_iobox._graph.probes import inference, record
 from keras_iobox._graph.readers import Reader
 from keras_iobox._graph.units import Units
-from keras_iobox._methods import least_squares, structure
-from keras_iobox._methods.clustering import Ties
+from keras_iobox._methods import least_squares
+from keras_iobox._projections import plan
+from keras_iobox._projections.mask import Mask
 
 # A regression takes this many rows for each unknown of a column, so that it does not overfit;
 # but no fewer than are cheap anyway, and no more than fit in 256 MB.
@@ -102,7 +104,7 @@ def _solve(
 ) -> Changes:
     start = kernel[:, kept].reshape(inputs.shape[1], -1)
     change, shift = least_squares.refit(
-        inputs, target - inputs @ start, reader.offset is not None, _allowed(reader, start)
+        inputs, target - inputs @ start, reader.offset is not None, _allowed(reader, kept, start)
     )
     matrix = np.zeros_like(kernel)
     matrix[:, kept] = (start + change).reshape(len(kernel), -1, kernel.shape[2])
@@ -113,9 +115,15 @@ def _solve(
     return changes
 
 
-def _allowed(reader: Reader, start: np.ndarray) -> Callable[[np.ndarray], np.ndarray] | None:
-    """The projection on changes that keep the kernel's zeros and clusters."""
-    if structure.is_clustered(to_numpy(reader.kernel)):
-        return Ties.existing(start).nearest
-    live = start != 0
-    return None if live.all() else lambda change: change * live
+def _allowed(
+    reader: Reader, kept: np.ndarray, start: np.ndarray
+) -> Callable[[np.ndarray], np.ndarray] | None:
+    """The projection on those changes of `start` that keep the kernel's shared values and mask."""
+    projections = plan.read(reader.kernel)
+    if any(projection.shares_values for projection in projections):
+        return least_squares.keeping_ties(start)
+    for mask in projections:
+        if isinstance(mask, Mask):
+            is_live = reader.geometry.matrix(~mask.pruned)[:, kept].reshape(start.shape)
+            return None if is_live.all() else functools.partial(np.multiply, is_live)
+    return None

@@ -7,19 +7,22 @@ import keras
 import numpy as np
 
 from keras_iobox._arguments import check_between, check_choice
+from keras_iobox._data import has_call
 from keras_iobox._graph.layers import Kernel, LayerChoice
 from keras_iobox._graph.probes import reading_the_inputs
 from keras_iobox._keras_internals.optimizers import leaf_optimizers
 from keras_iobox._methods import box
+from keras_iobox._projections.box import Box
+from keras_iobox._projections.mask import Mask
+from keras_iobox._training.callback import StageCallback
 from keras_iobox._training.results import BoxResult, KernelBox
-from keras_iobox._training.stage import Stage
-from keras_iobox._training.state import FitState, has_call
+from keras_iobox._training.state import FitState
 
 # What a whole light phase takes off the small weights, in units of the weights' rms.
 _SHRINKAGE = 1.5
 
 
-class InOutBoxCallback(Stage[BoxResult]):
+class InOutBoxCallback(StageCallback[BoxResult]):
     """Trains lightly, splits each kernel's weights in two groups, and keeps a gap between them.
 
     A two-component Gaussian mixture over |w| gives the bounds: at `p2` a weight belongs to the
@@ -44,7 +47,7 @@ class InOutBoxCallback(Stage[BoxResult]):
     ```
     """
 
-    order = 0
+    order = 10
 
     def __init__(
         self,
@@ -66,20 +69,22 @@ class InOutBoxCallback(Stage[BoxResult]):
     def settings(self) -> tuple[Any, ...]:
         return self.alpha, self.beta, self.zero_inner
 
-    def prepare(self, fit: FitState) -> None:
-        first = _input_kernels(fit) if self.layers is None else None
-        self._kernels, self._skipped = fit.eligible(self.layers, among=first)
+    def prepare(self, fit: FitState) -> list[Kernel]:
+        chosen = _input_kernels(fit) if self.layers is None else fit.chosen_kernels(self.layers)
+        self._kernels, self._skipped = fit.eligible(chosen)
         self._decays = any(leaf.weight_decay for leaf in leaf_optimizers(fit.model.optimizer))
+        return self._kernels
 
-    def lead_up(self, fit: FitState, done: float, share: float) -> None:
+    def ramp(self, fit: FitState, progress: float, gained: float) -> None:
+        amount = _SHRINKAGE * gained
         for kernel in self._kernels:
-            hold = fit.hold(kernel)
-            if self._decays or kernel.variable.regularizer is not None or hold.ties:
+            state = fit[kernel]
+            if self._decays or kernel.variable.regularizer is not None or state.is_tied:
                 continue
-            values = hold.read()
-            if np.isfinite(values).all() and not box.is_separated(values):
-                hold.write(box.shrink(values, amount := _SHRINKAGE * share))
-                self.progress[kernel.name] = self.progress.get(kernel.name, 0.0) + amount
+            shrunk, has_changed = box.shrink(state.weights, np.array(amount, np.float32))
+            if has_changed:
+                state.write(shrunk)
+                self.ramp_state[kernel.name] = self.ramp_state.get(kernel.name, 0.0) + amount
 
     def apply(self, fit: FitState) -> BoxResult:
         boxes, skipped = {}, dict(self._skipped)
@@ -91,33 +96,28 @@ class InOutBoxCallback(Stage[BoxResult]):
         return BoxResult(kernels=boxes, skipped=skipped)
 
     def _set_box(self, fit: FitState, kernel: Kernel) -> KernelBox | None:
-        hold = fit.hold(kernel)
-        values = hold.read()
-        sizes = np.abs(values if hold.zeros is None else values[~hold.zeros])
-        if sizes.min() == sizes.max():
+        state = fit[kernel]
+        values, mask = state.values(), state.find(Mask)
+        sizes = np.abs(values if mask is None else values[~mask.pruned])
+        if not sizes.size or sizes.min() == sizes.max():
             return None
         p1, p2, mixture, inexact = box.fit_bounds(sizes, self.alpha, self.beta)
         # In the kernel's own precision, so that comparing its weights with them is exact.
         p1, p2 = np.array([p1, p2]).astype(kernel.variable.dtype).astype(float).tolist()
-        hold.box = p1, p2
+        state.add(Box(p1, p2))
         outer = np.abs(box.project(values, p1, p2)) > p2 if p1 > p2 else np.abs(values) >= p1
         if self.zero_inner:
-            hold.prune(~outer)
-        hold.write(values)
+            state.prune(~outer)
+        state.write(state.weights)
         return KernelBox(
             mixture=mixture,
             p1=p1,
             p2=p2,
             outer_share=float(outer.mean()),
             inner_share=float(1 - outer.mean()),
-            shrinkage=self.progress.get(kernel.name, 0.0),
+            shrinkage=self.ramp_state.get(kernel.name, 0.0),
             fallback=f"closest attainable {' and '.join(inexact)}" if inexact else None,
         )
-
-    def resume(self, fit: FitState, result: BoxResult) -> None:
-        for kernel in self._kernels:
-            if found := result.kernels.get(kernel.name):
-                fit.hold(kernel).box = found.p1, found.p2
 
 
 def _input_kernels(fit: FitState) -> list[Kernel]:

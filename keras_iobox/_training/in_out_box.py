@@ -1,13 +1,12 @@
 """The box as a Keras constraint."""
 
-import importlib
 import math
 from typing import Any
 
 import keras
 
 from keras_iobox._arguments import check_between
-from keras_iobox._methods import box
+from keras_iobox._projections.box import Box
 
 
 @keras.saving.register_keras_serializable(package="keras_iobox")
@@ -39,11 +38,7 @@ class InOutBox(keras.constraints.Constraint):
         self.p1, self.p2 = float(p1), float(p2)
 
     def __call__(self, w: Any) -> Any:
-        library = keras.ops
-        if keras.backend.backend() == "torch":
-            # Steps run eagerly there, and `keras.ops` would make this nearly three times slower.
-            library = importlib.import_module("torch")
-        return box.project(keras.ops.convert_to_tensor(w), self.p1, self.p2, xp=library)
+        return Box(self.p1, self.p2).project(None, keras.ops.convert_to_tensor(w))
 
     def get_config(self) -> dict[str, float]:
         return {"p1": self.p1, "p2": self.p2}

@@ -1,17 +1,19 @@
 """The stage that masks hidden units."""
 
+import math
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
 from keras_iobox._arguments import check_choice, check_integer
-from keras_iobox._graph.layers import LayerChoice
+from keras_iobox._graph.layers import Kernel, LayerChoice
+from keras_iobox._projections.constraints import constrained
 from keras_iobox._pruning.pruner import Pruner, Recipe
 from keras_iobox._pruning.refit import masks
 from keras_iobox._pruning.settings import Badness, Budget, Genetic
-from keras_iobox._training.hold import constrained
+from keras_iobox._training.callback import StageCallback
 from keras_iobox._training.results import LayerUnits, PruningResult
-from keras_iobox._training.stage import Stage
 from keras_iobox._training.state import FitState
 from keras_iobox._training.workers import from_chief
 
@@ -22,7 +24,7 @@ _METHODS: dict[str, Badness | Genetic | None] = {
 }
 
 
-class PruneHiddenUnits(Stage[PruningResult]):
+class PruneHiddenUnits(StageCallback[PruningResult]):
     """Masks hidden units, filters and attention heads; `remove_dead_units` then cuts them out.
 
     A unit is masked by zeroing the weights that read it, which stay zero for the rest of the fit.
@@ -49,7 +51,7 @@ class PruneHiddenUnits(Stage[PruningResult]):
     ```
     """
 
-    order = 1
+    order = 20
 
     def __init__(
         self,
@@ -85,9 +87,14 @@ class PruneHiddenUnits(Stage[PruningResult]):
     def settings(self) -> tuple[Any, ...]:
         return self._recipe.method, self._recipe.budget, self._recipe.refit
 
-    def prepare(self, fit: FitState) -> None:
-        self._pruner = Pruner(fit.model, self.data, self._recipe)
+    def prepare(self, fit: FitState) -> list[Kernel]:
+        budget = self._recipe.budget
+        budget = replace(budget, multiple_of=math.lcm(budget.multiple_of, fit.input_multiple))
+        self._pruner = Pruner(fit.model, self.data, replace(self._recipe, budget=budget))
         self._batch = fit.batch
+        readers = {id(reader.kernel) for group in self._pruner.groups for reader in group.readers}
+        chosen = fit.chosen_kernels(self.layers)
+        return [k for k in fit.kernels if k in chosen or id(k.variable) in readers]
 
     def apply(self, fit: FitState) -> PruningResult:
         pruner, units = self._pruner, self._pruner.units
@@ -96,13 +103,14 @@ class PruneHiddenUnits(Stage[PruningResult]):
         choice.removed = from_chief(choice.removed)
         changes = pruner.changes(choice.removed)
         for reader, mask in masks(units, choice.removed).items():
-            if hold := fit.holds.get(id(reader.kernel)):
-                hold.prune(mask)
-        for key, (variable, values) in changes.items():
+            if state := fit.state_of(reader.kernel):
+                state.prune(mask)
+        for variable, values in changes.values():
             values = from_chief(values)
-            if variable.constraint is not None and variable.trainable:
+            if variable.trainable:
                 values = constrained(variable, values)
-            (fit.holds[key].write if key in fit.holds else variable.assign)(values)
+            state = fit.state_of(variable)
+            (state.write if state else variable.assign)(values)
 
         dead, layers = ~units.alive(), {}
         for producer in dict.fromkeys(p for group in pruner.groups for p in group.producers):

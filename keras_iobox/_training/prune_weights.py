@@ -2,34 +2,39 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
 from keras_iobox._arguments import check_between, check_choice, check_integer
+from keras_iobox._data import to_numpy
+from keras_iobox._graph.dead_units import live_inputs
+from keras_iobox._graph.geometry import has_input_rows
 from keras_iobox._graph.layers import Kernel, LayerChoice
-from keras_iobox._methods import magnitude, structure
-from keras_iobox._methods.channel_gains import weight_gains
-from keras_iobox._training.gains import Gains, measure_gains
+from keras_iobox._methods import magnitude
+from keras_iobox._methods.device import stride_for
+from keras_iobox._methods.structure import is_blank
+from keras_iobox._projections.mask import Mask
+from keras_iobox._training.callback import StageCallback
+from keras_iobox._training.gains import measure_gains
 from keras_iobox._training.results import SparsityResult
-from keras_iobox._training.stage import GradualStage
 from keras_iobox._training.state import FitState
 
-# Layers whose kernels have their inputs along the second to last axis.
-_PATTERNED = (
-    keras.layers.Dense,
-    keras.layers.Conv1D,
-    keras.layers.Conv2D,
-    keras.layers.Conv3D,
-    keras.layers.RNN,
-)
+# During the ramp, a kernel's histogram is made from this many of its weights.
+_SAMPLE = 2**15
 
 
-class PruneWeights(GradualStage[SparsityResult]):
+class _Pool(NamedTuple):
+    """Kernels with one threshold, and the share of their weights to prune."""
+
+    kernels: list[Kernel]
+    share: float
+
+
+class PruneWeights(StageCallback[SparsityResult]):
     """Sets ever more of the smallest weights to zero, and keeps them there from `end_epoch` on.
 
-    Until then a pruned weight can grow back. Weights that were zero before the fit stay zero,
+    Until then a pruned weight can grow back. Weights that were pruned before the fit stay zero,
     and count toward the target. A channel that is small only because the model amplifies it is
     judged at its amplified size.
 
@@ -37,7 +42,7 @@ class PruneWeights(GradualStage[SparsityResult]):
         sparsity: The share of all weights to prune: those that are smallest beside their own
             kernel's norm. Each kernel keeps at least a tenth of the model's density. A dict gives
             a share for each named layer instead. A pair `(m, n)` prunes m of every n consecutive
-            inputs to a unit.
+            inputs to a unit, also once `remove_dead_units` has removed some inputs.
         layers: Layers, names or a predicate. By default, every trainable kernel.
         start_from_epoch: When pruning starts. By default the stages spread over the fit.
         end_epoch: When it reaches `sparsity`.
@@ -51,7 +56,8 @@ class PruneWeights(GradualStage[SparsityResult]):
     ```
     """
 
-    order = 2
+    order = 30
+    is_gradual = True
 
     def __init__(
         self,
@@ -63,7 +69,7 @@ class PruneWeights(GradualStage[SparsityResult]):
         per_layer: bool = False,
         verbose: int | str = "auto",
     ) -> None:
-        super().__init__(layers, start_from_epoch, end_epoch, verbose)
+        super().__init__(layers, start_from_epoch, verbose, end_epoch)
         check_choice("per_layer", per_layer, (False, True))
         if isinstance(sparsity, Mapping):
             if layers is not None or not sparsity or not all(isinstance(k, str) for k in sparsity):
@@ -79,82 +85,109 @@ class PruneWeights(GradualStage[SparsityResult]):
         else:
             check_between("sparsity", sparsity, 0, 1)
         self.sparsity, self.per_layer = sparsity, per_layer
+        self._pattern = sparsity if isinstance(sparsity, tuple) else None
 
     @property
     def settings(self) -> tuple[Any, ...]:
         return self.sparsity, self.per_layer
 
-    def prepare(self, fit: FitState) -> None:
-        """Sort the kernels into pools, each of which has one threshold and one share."""
-        self._pools: list[tuple[list[Kernel], float]] = []
-        self._skipped: dict[str, str] = {}
-        self._batch = fit.batch
-        self._gains: Gains | None = None
+    def prepare(self, fit: FitState) -> list[Kernel]:
         targets: list[tuple[LayerChoice, float]]
         if isinstance(self.sparsity, Mapping):
             targets = [((name,), share) for name, share in self.sparsity.items()]
-        else:
+        else:  # With a pattern, the share is of the weights that it prunes.
             targets = [(self.layers, 1 if isinstance(self.sparsity, tuple) else self.sparsity)]
+        self._pools: list[_Pool] = []
+        self._skipped: dict[str, str] = {}
         for layers, share in targets:
-            kernels, skipped = fit.eligible(layers, unfit=self._unfit_for_pattern)
+            kernels, skipped = fit.eligible(fit.chosen_kernels(layers), self._why_no_pattern)
             self._skipped |= skipped
-            apart = self.per_layer or isinstance(self.sparsity, tuple)
-            self._pools += [([k], share) for k in kernels] if apart else [(kernels, share)]
+            if self.per_layer or self._pattern:
+                self._pools += [_Pool([kernel], share) for kernel in kernels]
+            else:
+                self._pools.append(_Pool(kernels, share))
+        self._kernels = [kernel for pool in self._pools for kernel in pool.kernels]
+        if self._pattern:
+            fit.input_multiple = math.lcm(fit.input_multiple, self._pattern[1])
+        self._batch = fit.batch
+        self._scorings: dict[Kernel, magnitude.Scoring] = {}
+        self._trained: set[Kernel] = set()
+        return self._kernels
 
-    def _unfit_for_pattern(self, kernel: Kernel) -> str | None:
-        if not isinstance(self.sparsity, tuple):
+    def _why_no_pattern(self, kernel: Kernel) -> str | None:
+        if self._pattern is None:
             return None
-        if not isinstance(kernel.place.owner, _PATTERNED):
+        if not has_input_rows(kernel):
             return "patterns are for Dense, convolution and recurrent layers"
-        inputs, run = kernel.variable.shape[-2], self.sparsity[1]
-        return f"its {inputs} inputs are not a multiple of {run}" if inputs % run else None
-
-    def _weighted(self, fit: FitState, kernel: Kernel) -> np.ndarray:
-        weights = fit.hold(kernel).read()
-        gains = (self._gains or {}).get(kernel.name)
-        return weights if gains is None else weights * weight_gains(gains)
+        inputs, group = kernel.variable.shape[-2], self._pattern[1]
+        return f"its {inputs} inputs are not a multiple of {group}" if inputs % group else None
 
     def _measure_once(self, fit: FitState) -> None:
-        if self._gains is None:
-            kernels = [kernel for pool, _ in self._pools for kernel in pool]
-            self._gains = measure_gains(fit, self._batch, kernels)
+        if self._scorings:
+            return
+        gains = measure_gains(fit, self._batch, self._kernels)
+        self._live_inputs = live_inputs(fit.model) if self._pattern else {}
+        for kernel in self._kernels:
+            is_live = self._live_inputs.get(id(kernel.variable))
+            self._scorings[kernel] = magnitude.Scoring.of(gains.get(kernel.name, []), is_live)
 
-    def _masks(self, fit: FitState, done: float) -> Iterator[tuple[Kernel, np.ndarray]]:
-        """Each kernel that has left its initial value, with the weights to prune."""
-        for kernels, target in self._pools:
-            pool = [kernel for kernel in kernels if _is_trained(fit.hold(kernel).read())]
-            weights, share = (self._weighted(fit, k) for k in pool), target * magnitude.ramp(done)
-            if isinstance(self.sparsity, tuple):
-                masks = [magnitude.in_pattern(w, *self.sparsity, share) for w in weights]
-            else:
-                total = sum(math.prod(kernel.variable.shape) for kernel in pool)
-                masks = magnitude.smallest(weights, total, share) if pool else []
-            yield from zip(pool, masks, strict=True)
+    def _is_trained(self, fit: FitState, kernel: Kernel) -> bool:
+        if kernel not in self._trained and not is_blank(fit[kernel].values()):
+            self._trained.add(kernel)
+        return kernel in self._trained
+
+    def _counts(
+        self, fit: FitState, progress: float, sample: float = math.inf
+    ) -> Iterator[tuple[Kernel, np.ndarray, int]]:
+        """Each kernel that is no longer blank, its scores' histogram, and how many to prune."""
+
+        def histogram(kernel: Kernel) -> Any:
+            stride = stride_for(math.prod(kernel.variable.shape), sample)
+            scoring = self._scorings.get(kernel, magnitude.Scoring())
+            return magnitude.histogram(
+                fit[kernel].weights, scoring, pattern=self._pattern, stride=stride
+            )
+
+        for pool in self._pools:
+            kernels = [kernel for kernel in pool.kernels if self._is_trained(fit, kernel)]
+            if kernels:
+                # All are started before the first is awaited, which keeps a GPU busy.
+                histograms = np.array(list(map(to_numpy, list(map(histogram, kernels)))))
+                share = pool.share * magnitude.ramp(progress)
+                counts = magnitude.counts_to_prune(histograms, share, spare=not self._pattern)
+                yield from zip(kernels, histograms, counts, strict=True)
 
     def is_met(self, fit: FitState) -> bool:
-        if all(fit.hold(k).zeros is None for kernels, _ in self._pools for k in kernels):
-            return False
-        return not any(fit.hold(kernel).read()[mask].any() for kernel, mask in self._masks(fit, 1))
+        """The first bin of a histogram holds the zeros."""
+        is_masked = any(fit[kernel].find(Mask) for kernel in self._kernels)
+        return is_masked and all(count <= found[0] for _, found, count in self._counts(fit, 1))
 
-    def lead_up(self, fit: FitState, done: float, share: float) -> None:
+    def ramp(self, fit: FitState, progress: float, gained: float) -> None:
         self._measure_once(fit)
-        for kernel, mask in self._masks(fit, done):
-            (hold := fit.hold(kernel)).write(hold.read() * ~mask)
+        for kernel, histogram, count in self._counts(fit, progress, _SAMPLE):
+            state, scoring = fit[kernel], self._scorings[kernel]
+            pruned = magnitude.prune_about(state.weights, scoring, self._pattern, histogram, count)
+            state.write(pruned, prunes=True)
 
     def apply(self, fit: FitState) -> SparsityResult:
         self._measure_once(fit)
         shares, zeros, total = {}, 0, 0
-        for kernel, mask in self._masks(fit, 1):
-            weights = (hold := fit.hold(kernel)).read()
-            if (mask := mask | (weights == 0)).any():
-                hold.prune(mask)
-                hold.write(weights)
-            shares[kernel.name] = float(mask.mean())
-            zeros, total = zeros + int(mask.sum()), total + mask.size
-        blank = (k.name for kernels, _ in self._pools for k in kernels if k.name not in shares)
+        for kernel, _, count in self._counts(fit, 1):
+            state, scoring = fit[kernel], self._scorings[kernel]
+            scores = to_numpy(magnitude.scores(state.weights, scoring, pattern=self._pattern))
+            if count:
+                state.prune(magnitude.lowest(scores, count), **self._pattern_of(kernel))
+            mask = state.find(Mask)
+            pruned = 0 if mask is None else int(mask.pruned.sum())
+            shares[kernel.name] = pruned / scores.size
+            zeros, total = zeros + pruned, total + scores.size
+        blank = (kernel.name for kernel in self._kernels if kernel.name not in shares)
         skipped = self._skipped | dict.fromkeys(blank, "it still has its initial, constant value")
         return SparsityResult(kernels=shares, sparsity=zeros / max(total, 1), skipped=skipped)
 
-
-def _is_trained(weights: np.ndarray) -> bool:
-    return bool(np.isfinite(weights).all()) and not structure.is_initial(weights)
+    def _pattern_of(self, kernel: Kernel) -> dict[str, Any]:
+        if self._pattern is None:
+            return {}
+        every_input = np.ones(kernel.variable.shape[-2], bool)
+        is_live = self._live_inputs.get(id(kernel.variable), every_input)
+        return {"pattern": self._pattern, "pattern_inputs": is_live}

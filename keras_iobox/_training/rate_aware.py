@@ -1,21 +1,33 @@
 """The stage that trades accuracy against file size."""
 
+import math
 from typing import Any
 
-import numpy as np
+from keras import ops
 
 from keras_iobox._arguments import check_between
-from keras_iobox._data import to_numpy
-from keras_iobox._graph.layers import LayerChoice, non_finite
+from keras_iobox._graph.layers import Kernel, LayerChoice, non_finite
 from keras_iobox._keras_internals.optimizers import squared_gradients
-from keras_iobox._methods.clustering import Ties
-from keras_iobox._methods.rate import RateControl, grid_steps, rounded
+from keras_iobox._methods.grids import steps_for_bits
+from keras_iobox._methods.rate import RateControl, SecondMoments
+from keras_iobox._projections.grid import Grid
+from keras_iobox._training.callback import StageCallback
 from keras_iobox._training.results import RateResult
-from keras_iobox._training.stage import GradualStage
 from keras_iobox._training.state import FitState
 
+# With no ramp, grids that cost too much are chosen again for this many times the excess less.
+_EXCESS_MARGIN = 1.2
 
-class RateAware(GradualStage[RateResult]):
+
+def _extra_bits(bits_per_weight: float) -> float:
+    """Grids start this much finer than the budget allows, and the penalty takes off the rest.
+
+    It gains by making zeros, so it can take off little where there are few of them, or few others.
+    """
+    return min(1.5 * bits_per_weight, 0.5, 2 ** (0.5 - bits_per_weight))
+
+
+class RateAware(StageCallback[RateResult]):
     """Trains the kernels down to a number of bits, spent where the loss needs them most.
 
     Up to `end_epoch`, a penalty sends weights to zero or leaves them well clear of it. From then
@@ -39,7 +51,8 @@ class RateAware(GradualStage[RateResult]):
     ```
     """
 
-    order = 4
+    order = 50
+    is_gradual = True
 
     def __init__(
         self,
@@ -50,7 +63,7 @@ class RateAware(GradualStage[RateResult]):
         end_epoch: float | None = None,
         verbose: int | str = "auto",
     ) -> None:
-        super().__init__(layers, start_from_epoch, end_epoch, verbose)
+        super().__init__(layers, start_from_epoch, verbose, end_epoch)
         check_between("bits_per_weight", bits_per_weight, 0.001, 10)
         self.bits_per_weight = float(bits_per_weight)
 
@@ -58,84 +71,97 @@ class RateAware(GradualStage[RateResult]):
     def settings(self) -> tuple[Any, ...]:
         return (self.bits_per_weight,)
 
-    def prepare(self, fit: FitState) -> None:
-        self._kernels, self._skipped = fit.eligible(self.layers)
+    def prepare(self, fit: FitState) -> list[Kernel]:
+        self._kernels, self._skipped = fit.eligible(fit.chosen_kernels(self.layers))
         fit.claim_values(self._kernels, type(self).__name__, alone=True)
-        self._count = sum(int(np.prod(kernel.variable.shape)) for kernel in self._kernels)
+        self._count = sum(math.prod(kernel.variable.shape) for kernel in self._kernels)
         self._budget = self.bits_per_weight * self._count
         self._control: RateControl | None = None
-        self._frozen = False
+        self._is_frozen = False
+        return self._kernels
 
-    def _squares(self, fit: FitState) -> list[np.ndarray | None]:
-        found = (squared_gradients(fit.model, kernel.variable) for kernel in self._kernels)
-        return [None if square is None else to_numpy(square) for square in found]
-
-    def _take_over(self, fit: FitState, bits: float, steps: list[float] | None) -> RateControl:
-        self._holds = [fit.hold(kernel) for kernel in self._kernels]
-        for hold in self._holds:
-            hold.steer()
-        self._control = None  # Its memory is needed again.
-        weights = [hold.read() for hold in self._holds]
-        steps = steps or grid_steps(weights, self._squares(fit), bits)
-        self._control = RateControl(weights, steps)
-        return self._control
-
-    def _absorb(self, fit: FitState, control: RateControl, target: float) -> bool:
-        """Take in the free steps, unless they ended in weights that are not finite."""
-        for hold, latent, step in zip(self._holds, control.latent, control.steps, strict=True):
-            if not np.isfinite(trained := hold.read()).all():
-                return False
-            if hold.ties is None:
-                latent[...] = trained / step
-            else:
-                latent += (trained - hold.ties.weights()) / step
-        control.follow(self._squares(fit), target)
-        return True
-
-    def lead_up(self, fit: FitState, done: float, share: float) -> None:
-        if self._control is None and non_finite(fit.model):
-            return
-        # Grids start a little finer than the budget allows, and the penalty takes off the rest.
-        extra = min(1.5 * self.bits_per_weight, 0.5, 2 ** (0.5 - self.bits_per_weight))
-        bits = self._budget + extra * self._count
-        control = self._control or self._take_over(fit, bits, self.progress.get("steps"))
-        if not self.progress:
-            self.progress = {"steps": control.steps, "bits": max(control.bits, self._budget)}
-        target = self._budget * (self.progress["bits"] / self._budget) ** ((1 - done) ** 2)
-        if self._absorb(fit, control, target):
-            for hold, latent, step in zip(self._holds, control.latent, control.steps, strict=True):
-                hold.write(latent * step)
+    def ramp(self, fit: FitState, progress: float, gained: float) -> None:
+        if self._control is None:
+            if non_finite(fit.model):
+                return
+            bits = self._budget + _extra_bits(self.bits_per_weight) * self._count
+            self._control = self._take_over(
+                fit, self.ramp_state.get("steps") or self._steps(fit, bits)
+            )
+        control = self._control
+        if not self.ramp_state:
+            self.ramp_state = {"steps": control.steps, "bits": max(control.bits, self._budget)}
+        # The bits fall geometrically, fast at first, from where they began to the budget.
+        target = self._budget * (self.ramp_state["bits"] / self._budget) ** ((1 - progress) ** 2)
+        if self._track(fit, control, target, were_rounded=False):
+            self._write(fit, control)
 
     def apply(self, fit: FitState) -> RateResult:
-        if self._control is None and self.progress:  # The lead-up was in an earlier fit.
-            self._take_over(fit, self._budget, self.progress["steps"])
-        if (control := self._control) is None:
-            # With no lead-up, coarser grids do less harm than the penalty would.
-            excess = self._take_over(fit, self._budget, None).bits - self._budget
-            control = self._take_over(fit, self._budget - 1.2 * max(excess, 0), None)
+        if self._control is None and self.ramp_state:  # The ramp was in an earlier fit.
+            self._control = self._take_over(fit, self.ramp_state["steps"])
+        if self._control is None:
+            # With no ramp, coarser grids do less harm than the penalty would.
+            excess = self._take_over(fit, self._steps(fit, self._budget)).bits - self._budget
+            bits = self._budget - _EXCESS_MARGIN * max(excess, 0)
+            self._control = self._take_over(fit, self._steps(fit, bits))
         else:
-            self._absorb(fit, control, self._budget)
-        control.meet(self._squares(fit), self._budget)
-        self._write_levels(control)
+            self._track(fit, self._control, self._budget, were_rounded=False)
+        control = self._control
+        control.meet(self._second_moments(fit), self._budget)
+        self._round(fit, control)
         return RateResult(
             kernels={k.name: step for k, step in zip(self._kernels, control.steps, strict=True)},
             bits_per_weight=control.bits / self._count,
             skipped=self._skipped,
         )
 
-    def follow(self, fit: FitState, finale: bool) -> None:
-        assert self._control is not None
-        if not self._frozen and not self._absorb(fit, self._control, self._budget):
-            return
-        if finale and not self._frozen:
-            self._control.meet(self._squares(fit), self._budget)
-            self._frozen = True
-        self._write_levels(self._control)
-
-    def _write_levels(self, control: RateControl) -> None:
-        for hold, latent, step in zip(self._holds, control.latent, control.steps, strict=True):
-            levels = rounded(latent)
-            hold.tie(Ties.on_grid(levels if hold.zeros is None else levels * ~hold.zeros, step))
+    def update(self, fit: FitState, is_ending: bool) -> None:
+        control = self._control
+        assert control is not None
+        if not self._is_frozen:
+            if not self._track(fit, control, self._budget, were_rounded=True):
+                return
+            if is_ending:
+                control.meet(self._second_moments(fit), self._budget)
+                self._is_frozen = True
+        self._write(fit, control)
 
     def resume(self, fit: FitState, result: RateResult) -> None:
-        self._write_levels(self._take_over(fit, self._budget, list(result.kernels.values())))
+        self._control = self._take_over(fit, list(result.kernels.values()))
+        self._round(fit, self._control)
+
+    def _second_moments(self, fit: FitState) -> SecondMoments:
+        found = [squared_gradients(fit.model, kernel.variable) for kernel in self._kernels]
+        if any(moment is None for moment in found):
+            return None
+        return [ops.stop_gradient(moment) for moment in found]
+
+    def _steps(self, fit: FitState, bits: float) -> list[float]:
+        moments = self._second_moments(fit)
+        means = None if moments is None else [float(ops.mean(moment)) for moment in moments]
+        return steps_for_bits([fit[kernel].values() for kernel in self._kernels], means, bits)
+
+    def _take_over(self, fit: FitState, steps: list[float]) -> RateControl:
+        for kernel in self._kernels:
+            fit[kernel].untie()
+        weights = (fit[kernel].weights for kernel in self._kernels)
+        return RateControl(weights, steps, self._second_moments(fit))
+
+    def _track(
+        self, fit: FitState, control: RateControl, target: float, were_rounded: bool
+    ) -> bool:
+        """Take in the free steps, unless they ended in weights that are not finite."""
+        is_finite = control.absorb((fit[kernel].weights for kernel in self._kernels), were_rounded)
+        if is_finite:
+            control.track(self._second_moments(fit), target)
+        return is_finite
+
+    def _round(self, fit: FitState, control: RateControl) -> None:
+        for kernel, step in zip(self._kernels, control.steps, strict=True):
+            fit[kernel].add(Grid(step))
+        self._write(fit, control)
+
+    def _write(self, fit: FitState, control: RateControl) -> None:
+        """Once a kernel has its `Grid`, that rounds what is written."""
+        for kernel, weights in zip(self._kernels, control.weights(), strict=True):
+            fit[kernel].write(weights)

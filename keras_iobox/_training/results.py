@@ -15,14 +15,23 @@ class StageResult:
         epoch: Epochs trained before the stage; fractional if it fell inside one.
         recovered: False if the model could not adapt: training had ended, or the learning rate
             had fallen to zero.
+        adopted: The zeros and shared values that a chosen kernel came with, from a file or another
+            tool, and that the fit kept; by the kernel's name.
     """
 
     skipped: dict[str, str]
     epoch: float = 0.0
     recovered: bool = False
+    adopted: dict[str, str] = field(default_factory=dict)
 
     def summary(self) -> str:
         raise NotImplementedError
+
+    def line(self) -> str:
+        """The summary, and how many names there are to look up."""
+        counts = {"skipped": len(self.skipped), "adopted": len(self.adopted)}
+        notes = ", ".join(f"{count} {word}" for word, count in counts.items() if count)
+        return f"{self.summary()} ({notes})" if notes else self.summary()
 
 
 @dataclass(frozen=True, kw_only=True)

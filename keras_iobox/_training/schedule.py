@@ -61,9 +61,6 @@ class Schedule:
                 self.times[first] = begin  # A fit that starts inside the ramp joins it there.
         self._shorten_ramps()
 
-    def is_gradual(self, stage: int) -> bool:
-        return len(self._slots[stage]) > 1
-
     def due(self, stage: int) -> float:
         return self.times[self._slots[stage][-1]]
 
@@ -72,8 +69,9 @@ class Schedule:
         return self.due(stage) > self._end
 
     def progress(self, stage: int, now: float) -> float:
-        """How much of the stage's lead-up has passed, from 0 to 1."""
-        begin = self.times[self._slots[stage][0]] if self.is_gradual(stage) else self.start
+        """How much of the stage's ramp, or else of the time before it, has passed: 0 to 1."""
+        slots = self._slots[stage]
+        begin = self.times[slots[0]] if slots in self._ramps else self.start
         span = self.due(stage) - begin
         return min(max((now - begin) / span, 0), 1) if span > 0 else 0
 

@@ -1,77 +1,96 @@
 """What the stages of one fit share."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import keras
-import numpy as np
 
-from keras_iobox._data import Batch, map_arrays, stream, to_numpy, to_tensors
-from keras_iobox._graph.layers import Kernel, LayerChoice, chosen, kernels, unsupported
+from keras_iobox._data import Batch, fixed_batch_size, has_call, stream, to_tensors
+from keras_iobox._graph.layers import Kernel, LayerChoice, chosen, kernels
 from keras_iobox._graph.probes import inference
-from keras_iobox._keras_internals.fit import training_batch
 from keras_iobox._keras_internals.layers import as_function
 from keras_iobox._keras_internals.optimizers import moving_averages
-from keras_iobox._training.hold import Hold, can_be_tied
+from keras_iobox._methods.device import Tensor
+from keras_iobox._projections import plan
+from keras_iobox._projections.constraints import can_be_tied
+from keras_iobox._projections.kernel_state import KernelState
+from keras_iobox._projections.projection import Projection
+from keras_iobox._training.adoption import adopt
+from keras_iobox._training.eligibility import Objection, sort_kernels
+
+# Each kernel's projections, by its name.
+Plan = dict[str, list[Projection]]
 
 
 class FitState:
-    """The model, its kernels, and what holds for each trainable one."""
+    """The model, a batch of its data, and the state of each kernel that may change.
 
-    def __init__(self, model: keras.Model) -> None:
+    Args:
+        read_batch: Gives a batch of the data, or None if there is no data.
+    """
+
+    def __init__(self, model: keras.Model, read_batch: Callable[[], Batch | None]) -> None:
         self.model = model
+        self._read_batch = functools.cache(read_batch)
         if not has_call(model):
             _check_built(model)
-        elif not all(layer.built for layer in (model, *model.layers)):
+        elif not all(layer.built for layer in (model, *model.layers)) and self._read_batch():
             with inference():  # TensorFlow would only build it in the first step.
                 model(self.inputs())
         self.kernels = kernels(model)
-        self.holds: dict[int, Hold] = {}
+        self._changeable = sort_kernels(self.kernels)[0]
+        self._states: dict[int, KernelState] = {}
+        # A stage that groups each kernel's inputs asks here for widths that its groups divide.
+        self.input_multiple = 1
         self._claims: dict[str, tuple[str, bool]] = {}
+
+    def __getitem__(self, kernel: Kernel) -> KernelState:
+        return self._states[id(kernel.variable)]
+
+    def state_of(self, variable: keras.Variable) -> KernelState | None:
+        return self._states.get(id(variable))
+
+    @property
+    def states(self) -> list[KernelState]:
+        return list(self._states.values())
 
     @property
     def takes_any_batch_size(self) -> bool:
-        graph = as_function(self.model)
-        return graph is not None and not any(tensor.shape[0] for tensor in graph.inputs)
+        """A subclassed model declares no batch size, and may yet need a whole batch."""
+        return as_function(self.model) is not None and not fixed_batch_size(self.model)
 
-    def inputs(self) -> Any:
-        """A few rows of the training inputs, or a batch if the model may need a whole one."""
-        batch = to_tensors(training_batch()[0])
-        return map_arrays(lambda tensor: tensor[:2], batch) if self.takes_any_batch_size else batch
+    def inputs(self) -> Tensor:
+        """A few rows of the inputs, or a batch if the model may need a whole one."""
+        batch = self._read_batch()
+        assert batch is not None
+        inputs = Batch(to_tensors(batch.x))
+        return (inputs.take(slice(2)) if self.takes_any_batch_size else inputs).x
 
     @functools.cached_property
     def batch(self) -> Batch | None:
-        """A batch of the training data, if NumPy can hold one. Read it first in `prepare`."""
+        """A batch of the data, if NumPy can hold one. Read it first in `prepare`."""
         try:
-            dense_batches, _ = stream(Batch(*training_batch()).as_tuple())
-            return next(dense_batches)
+            batch = self._read_batch()
+            return batch and next(stream(batch.as_tuple())[0])
         except Exception:  # Each backend and data type has its own. `fit` may yet take the data.
             return None
 
-    def eligible(
-        self,
-        layers: LayerChoice,
-        among: list[Kernel] | None = None,
-        unfit: Callable[[Kernel], str | None] = lambda kernel: None,
-    ) -> tuple[list[Kernel], dict[str, str]]:
-        """The chosen kernels that may be changed, and why the others may not."""
+    def chosen_kernels(self, layers: LayerChoice) -> list[Kernel]:
         wanted = chosen(self.model, layers)
-        found, skipped = [], {}
-        for kernel in self.kernels if among is None else among:
-            if id(kernel.place.layer) not in wanted:
-                continue
-            if reason := ineligible(kernel) or unfit(kernel):
-                skipped[kernel.name] = reason
-            else:
-                found.append(kernel)
-        if not found:
+        return [kernel for kernel in self.kernels if id(kernel.place.layer) in wanted]
+
+    def eligible(
+        self, kernels: list[Kernel], objection: Objection = lambda kernel: None
+    ) -> tuple[list[Kernel], dict[str, str]]:
+        """Those of a stage's `kernels` that it may change, and why it may not change the others."""
+        usable, skipped = sort_kernels(kernels, objection)
+        if not usable:
             details = "".join(f"\n  {name}: {reason}" for name, reason in skipped.items())
             raise ValueError(
                 f"No chosen layer of the model {self.model.name!r} has a trainable kernel. "
                 f"Pass `layers=` with one that has, such as a Dense layer.{details}"
             )
-        return found, skipped
+        return usable, skipped
 
     def claim_values(self, kernels: list[Kernel], stage: str, alone: bool) -> None:
         """Check that `stage` can make each kernel share values; `alone` if no other may too."""
@@ -82,56 +101,42 @@ class FitState:
                     " which weights that share a few values cannot satisfy. Remove the constraint, "
                     "or leave this layer out with `layers=`."
                 )
-            if (other := self._claims.get(kernel.name)) and (alone or other[1]):
+            other, other_is_alone = self._claims.get(kernel.name, (None, False))
+            if other and (alone or other_is_alone):
                 raise ValueError(
-                    f"{other[0]} and {stage} would both choose the shared values of {kernel.name}."
+                    f"{other} and {stage} would both choose the shared values of {kernel.name}."
                     " Keep one of them, or give them different `layers=`."
                 )
             self._claims[kernel.name] = stage, alone
 
-    def adopt_weights(self) -> None:
-        """Hold the zeros and clusters that the weights have now."""
-        self.holds = {id(k.variable): Hold(k.variable) for k in self.kernels if not ineligible(k)}
+    def start(self, chosen: Iterable[Kernel]) -> dict[str, str]:
+        """Take up the plan. Gives what was adopted into it, from the `chosen` kernels' values."""
+        names = {kernel.name for kernel in chosen}
+        found = {kernel.name: adopt(kernel) for kernel in self._changeable if kernel.name in names}
+        variables = (kernel.variable for kernel in self._changeable)
+        self._states = {id(own): KernelState(own, plan.read(own)) for own in variables}
+        return {name: adopted for name, adopted in found.items() if adopted}
 
-    def loose_zeros(self) -> dict[str, np.ndarray]:
-        """The weights that a gradual stage has zeroed for now, and that may grow back."""
-        found = {}
-        for kernel in self.kernels:
-            if hold := self.holds.get(id(kernel.variable)):
-                zeros = hold.read() == 0
-                loose = zeros if hold.zeros is None else zeros & ~hold.zeros
-                if loose.any():
-                    found[kernel.name] = loose
-        return found
+    def plan(self) -> Plan:
+        return {kernel.name: self[kernel].projections for kernel in self._changeable}
 
-    def release(self, loose_zeros: dict[str, np.ndarray]) -> None:
-        """Stop holding the `loose_zeros` of the fit before."""
-        for kernel in self.kernels:
-            hold = self.holds.get(id(kernel.variable))
-            if hold and hold.zeros is not None and kernel.name in loose_zeros:
-                pruned = hold.zeros & ~loose_zeros[kernel.name]
-                hold.zeros = pruned if pruned.any() else None
-
-    def hold(self, kernel: Kernel) -> Hold:
-        return self.holds[id(kernel.variable)]
+    def resume(self, saved: Plan) -> None:
+        """Take up a backup's plan, or the last fit's, in place of what `start` found."""
+        for kernel in self._changeable:
+            plan.write(kernel.variable, saved.get(kernel.name, ()))
+        self.start(())
 
     def project(self) -> None:
         """Make everything hold exactly, in the weights and in their moving averages."""
-        averages = [(self.holds.get(id(v)), average) for v, average in moving_averages(self.model)]
-        for hold, variable in [*((hold, hold.variable) for hold in self.holds.values()), *averages]:
-            if hold and (hold.box or hold.zeros is not None or hold.ties):
-                values = to_numpy(variable)
-                if np.isfinite(values).all():
-                    variable.assign(hold.projected(values))
+        for state in self.states:
+            state.project(state.variable)
+        for variable, average in moving_averages(self.model):
+            if averaged := self.state_of(variable):
+                averaged.project(average)
 
     def restart_averages(self) -> None:
         for variable, average in moving_averages(self.model):
-            average.assign(to_numpy(variable))
-
-
-def has_call(model: keras.Model) -> bool:
-    """A model with its own `train_step` needs none."""
-    return type(model).call is not keras.Model.call
+            average.assign(keras.ops.copy(variable))
 
 
 def _check_built(model: keras.Model) -> None:
@@ -141,11 +146,3 @@ def _check_built(model: keras.Model) -> None:
                 f"The model {model.name!r} has no `call`, and its layer {layer.name!r} is not "
                 "built, so its weights cannot be found. Call that layer on a batch before `fit`."
             )
-
-
-def ineligible(kernel: Kernel) -> str | None:
-    if reason := unsupported(kernel.place.layer):
-        return reason
-    if not keras.backend.is_float_dtype(kernel.variable.dtype):
-        return "it does not hold floating-point numbers"
-    return None if kernel.variable.trainable else "it is frozen"

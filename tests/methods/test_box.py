@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from helpers import array
 from scipy.special import expit
 
 from keras_iobox._methods import box
@@ -53,10 +54,12 @@ def test_projection_moves_only_the_gap():
 
 
 def test_shrinking_separates_a_gaussian_and_keeps_its_rms():
-    weights = shrunk = np.random.default_rng(0).normal(size=5000)
-    for _ in range(20):
-        shrunk = box.shrink(shrunk, 0.05)
-    assert box.is_separated(shrunk)
-    assert len(np.unique(shrunk)) == len(shrunk)
-    assert not box.is_separated(weights)
-    assert np.mean(shrunk**2) == pytest.approx(np.mean(weights**2))
+    weights = shrunk = np.random.default_rng(0).normal(size=5000).astype("float32")
+    changes = []
+    for _ in range(30):
+        shrunk, has_changed = map(array, box.shrink(shrunk, np.array(0.05, "float32")))
+        changes.append(bool(has_changed))
+    assert changes[0] and not changes[-1]
+    assert np.median(abs(shrunk)) < 0.25 < np.median(abs(weights))
+    assert shrunk.all()
+    assert np.mean(shrunk**2) == pytest.approx(np.mean(weights**2), rel=1e-4)

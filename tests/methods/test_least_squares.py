@@ -3,7 +3,6 @@ import pytest
 from sklearn.linear_model import Ridge
 
 from keras_iobox._methods import least_squares as ls
-from keras_iobox._methods.clustering import Ties
 
 
 def layer(width, rows=2000):
@@ -55,10 +54,10 @@ def test_refit_matches_scikit_learn(rows):
 
 def test_restricted_refit_recovers_a_change_of_centroids():
     units, kernel = layer(20)
-    ties = Ties.existing(np.round(kernel))
-    change, _ = ls.refit(units, units @ np.round(kernel) * 0.5, True, ties.nearest)
+    allowed = ls.keeping_ties(np.round(kernel))
+    change, _ = ls.refit(units, units @ np.round(kernel) * 0.5, True, allowed)
     assert change == pytest.approx(np.round(kernel) * 0.5, abs=0.03)
-    assert len(np.unique(change)) == ties.count
+    assert len(np.unique(change)) == len(np.unique(np.round(kernel)))
 
 
 def test_moments_add_up_over_batches_and_centre_each_copy_on_its_own():

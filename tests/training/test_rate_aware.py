@@ -6,7 +6,7 @@ from keras import layers
 
 import keras_iobox as iobox
 from keras_iobox._files.compact import file_size
-from keras_iobox._methods import rate
+from keras_iobox._methods import grids
 
 
 def assert_on_grids(model, result):
@@ -83,7 +83,7 @@ def test_with_no_training_it_only_rounds():
 @once
 def test_steps_go_with_one_over_the_root_of_the_squared_gradient():
     weights = np.random.default_rng(0).normal(size=(2, 100, 100)).astype("f4")
-    steps = rate.grid_steps(weights, [np.ones(1), np.full(1, 16)], 2e4 * 4)
+    steps = grids.steps_for_bits(weights, [1, 16], 2e4 * 4)
     assert steps[0] == 4 * steps[1]
     # A unit Gaussian has 2.05 - log2(step) bits.
     assert np.log2(steps).mean() == pytest.approx(2.05 - 4, abs=0.15)

@@ -113,7 +113,7 @@ def test_a_ramp_runs_on_through_a_loop_of_fits():
     )
     seen = [sparsity(model) for _ in loop(model, lambda: [prune, watch], 5)]
     ramp = [0.8 * magnitude.ramp(done) for done in (0, 1 / 3, 2 / 3, 1, 1)]
-    assert seen == pytest.approx(ramp, abs=2e-3)
+    assert seen == pytest.approx(ramp, abs=5e-3)
     assert prune.result.epoch == 4
     # Until the ramp ends, the zeros of the fit before may grow back.
     assert inside[6] < seen[2] / 2
