@@ -16,6 +16,7 @@ from keras_iobox._selection.posterior import Posterior, SwitchPoint
 from keras_iobox._training.box_callback import InOutBoxCallback
 from keras_iobox._training.cluster_after import ClusterAfter
 from keras_iobox._training.in_out_box import InOutBox
+from keras_iobox._training.one_shot import cluster_weights, prune_units
 from keras_iobox._training.prune_units import PruneHiddenUnits
 from keras_iobox._training.prune_weights import PruneWeights
 from keras_iobox._training.rate_aware import RateAware
@@ -41,10 +42,12 @@ __all__ = [
     "RateAware",
     "Report",
     "SwitchPoint",
+    "cluster_weights",
     "compare",
     "compress",
     "load_compact",
     "plots",
+    "prune_units",
     "register_rule",
     "remove_dead_units",
     "save_compact",

@@ -15,7 +15,7 @@ def moving_averages(model: keras.Model) -> list[tuple[keras.Variable, keras.Vari
     """Each variable that has an EMA copy, with that copy."""
     return [
         (variable, average)
-        for optimizer in leaf_optimizers(model.optimizer)
+        for optimizer in leaf_optimizers(getattr(model, "optimizer", None))
         if optimizer.use_ema and optimizer.built
         for variable, average in zip(
             optimizer._trainable_variables, optimizer._model_variables_moving_average, strict=True
