@@ -1,6 +1,6 @@
 """Argument checks, so that every message has the same three parts."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 
 
@@ -23,3 +23,8 @@ def check_between(name: str, value: object, low: float, high: float) -> None:
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in list(choices):
         raise ValueError(f"`{name}` must be one of {list(choices)}. Received: {name}={value!r}")
+
+
+def list_reasons(skipped: Mapping[str, str]) -> str:
+    """A line for each name, to end a message with."""
+    return "".join(f"\n  {name}: {reason}" for name, reason in skipped.items())

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import keras
 import numpy as np
 
-from keras_iobox._arguments import check_between, check_choice, check_integer
+from keras_iobox._arguments import check_between, check_choice, check_integer, list_reasons
 from keras_iobox._compress.budgets import Budget, QualityBudget, SizeBudget
 from keras_iobox._compress.data import Data, prepare
 from keras_iobox._compress.evaluator import Evaluator
@@ -142,10 +142,9 @@ def _checked_budget(max_drop: float | None, max_bytes: int | None) -> Budget:
 def _check_weights(model: keras.Model) -> dict[str, str]:
     usable, skipped = sort_kernels(model)
     if not usable:
-        details = "".join(f"\n  {name}: {reason}" for name, reason in skipped.items())
         raise ValueError(
             f"The model {model.name!r} has no kernel that can be compressed. Pass one with a "
-            f"trainable Dense, convolution, recurrent or embedding layer.{details}"
+            f"trainable Dense, convolution, recurrent or embedding layer.{list_reasons(skipped)}"
         )
     if broken := non_finite(model):
         raise ValueError(

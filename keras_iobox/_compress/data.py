@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_iobox._arguments import check_integer
-from keras_iobox._compress.rows import is_stateful
+from keras_iobox._compress.rows import has_state
 from keras_iobox._compress.sources import USUAL_BATCH_SIZE, Source, row_count, take
 from keras_iobox._data import (
     Batch,
@@ -93,7 +93,7 @@ def prepare(
     steps = options.pop("validation_steps", None)
     checks = Source(model, validation, "validation_data", batch_size, steps, "validation_steps")
     with blaming("validation_data", model):
-        rows = _validation_rows(checks, in_order=is_stateful(model))
+        rows = _validation_rows(checks, in_order=has_state(model))
 
     if not limits.batches(rows):
         raise ValueError(
@@ -103,7 +103,7 @@ def prepare(
 
     missing = _ENOUGH_ROWS - sum(part.size for part in rows)
     withheld = []
-    if withhold and missing > 0 and not is_stateful(model):
+    if withhold and missing > 0 and not has_state(model):
         most = min(missing, max(limits.rows, _WITHHELD_ROWS), limits.output_rows)
         withheld = source.withhold(most, _WITHHELD_SHARE)
     train, own_options = source.for_fit()
@@ -138,7 +138,7 @@ def _split(model: keras.Model, data: Any) -> tuple[Any, Any]:
     count, multiple = row_count(data, "train_data"), fixed_batch_size(model) or 1
     held = min(_VALIDATION_SHARE * count, _MOST_VALIDATION_ROWS)
     held = math.ceil(held / multiple) * multiple
-    if is_stateful(model):
+    if has_state(model):
         return take(data, np.arange(count - held)), take(data, np.arange(count - held, count))
     order = np.random.default_rng(0).permutation(count)
     return take(data, order[held:]), take(data, order[:held])

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_iobox._data import Batch, Replayed, concatenate, for_keras, has_preprocessor
-from keras_iobox._graph.layers import walk
+from keras_iobox._graph.layers import is_stateful, parts
 from keras_iobox._keras_internals.data import reporting_each_batch
 
 
@@ -18,18 +18,13 @@ def method(model: keras.Model, name: str) -> Callable[..., Any]:
     return functools.partial(getattr(owner, name), model)
 
 
-def _stateful_layers(model: keras.Model) -> list[keras.Layer]:
-    return [place.layer for place in walk(model) if getattr(place.layer, "stateful", False)]
-
-
-def is_stateful(model: keras.Model) -> bool:
-    return bool(_stateful_layers(model))
+def has_state(model: keras.Model) -> bool:
+    return any(map(is_stateful, parts(model)))
 
 
 def reset_states(model: keras.Model) -> None:
-    for layer in _stateful_layers(model):
-        if isinstance(layer, keras.layers.RNN):
-            layer.reset_state()
+    for layer in filter(is_stateful, parts(model)):
+        layer.reset_state()
 
 
 def predict(model: keras.Model, rows: Batch, batch_size: int) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_iobox._compress.rows import is_stateful
+from keras_iobox._compress.rows import has_state
 from keras_iobox._data import (
     Batch,
     Replayed,
@@ -106,7 +106,7 @@ class Source:
 
     def for_fit(self) -> tuple[Any, dict[str, Any]]:
         """The data, and the arguments that `fit` needs for it."""
-        shuffle = not is_stateful(self._model)
+        shuffle = not has_state(self._model)
         if self._withheld or has_preprocessor(self._model):
             varied = len(self._withheld) != 1
             return _Endless(self._remaining(), self.steps, varied), {"shuffle": False}

@@ -7,7 +7,8 @@ import keras
 import numpy as np
 
 from keras_iobox._compress.variables import assigned
-from keras_iobox._graph.surgery import is_plain_graph, narrow_copy
+from keras_iobox._graph.graph import is_plain_graph
+from keras_iobox._graph.surgery import narrow_copy
 from keras_iobox._projections.constraints import constrained
 from keras_iobox._pruning.eligible import NothingToPrune
 from keras_iobox._pruning.pruner import Pruner, Recipe
@@ -48,7 +49,7 @@ class Widths:
         except NothingToPrune:
             return
         shares = _SHARE_KEPT ** np.arange(_MOST_WIDTHS)
-        self._removed, self._parameters = self._pruner.ladder(shares)
+        self._removed, self._parameters = self._pruner.removals_keeping(shares)
 
     def __len__(self) -> int:
         return len(self._parameters)

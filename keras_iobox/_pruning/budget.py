@@ -61,7 +61,7 @@ class Allocator:
         too_far = bisect.bisect_left(options, True, lo=1, key=lambda n: not close_enough(n))
         return options[too_far - 1]
 
-    def ladder(
+    def removals_keeping(
         self, costs: list[np.ndarray], shares: np.ndarray
     ) -> tuple[list[np.ndarray], list[float]]:
         """The counts to remove that keep each of `shares` of what can go, and the sizes left."""

@@ -1,5 +1,6 @@
 """Which groups of units a job may prune."""
 
+from keras_iobox._arguments import list_reasons
 from keras_iobox._graph.geometry import geometry_of
 from keras_iobox._graph.layers import LayerChoice, LayerPath, chosen, kernels, walk
 from keras_iobox._graph.rules import why_opaque
@@ -44,10 +45,9 @@ def eligible_groups(units: Units, layers: LayerChoice) -> tuple[list[Group], dic
         elif id(place.layer) in out_of_reach:
             skipped[place.path] = f"its units cannot be followed: {_obstacle(units, place)}"
     if not groups:
-        details = "".join(f"\n  {name}: {reason}" for name, reason in skipped.items())
         raise NothingToPrune(
             f"No chosen layer of the model {units.model.name!r} has units that can be removed. "
-            f"Choose a hidden layer of a Sequential or Functional model.{details}"
+            f"Choose a hidden layer of a Sequential or Functional model.{list_reasons(skipped)}"
         )
     return groups, skipped
 

@@ -122,10 +122,10 @@ class Pruner:
         changed = self._calibration.outputs(self._calibration.withheld, list(changes.values()))
         return distance(self._unpruned, changed)
 
-    def ladder(self, shares: np.ndarray) -> tuple[list[np.ndarray], list[float]]:
+    def removals_keeping(self, shares: np.ndarray) -> tuple[list[np.ndarray], list[float]]:
         """The units to remove that keep each of `shares` of what can go, and the sizes left."""
         ranking = self._rank()
-        steps, sizes = self._allocator.ladder(ranking.costs, shares)
+        steps, sizes = self._allocator.removals_keeping(ranking.costs, shares)
         return [self._first(ranking, counts) for counts in steps], sizes
 
     def choose(self, verbose: int, labelled: Batch | None = None) -> Choice:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 import keras
 
+from keras_iobox._arguments import list_reasons
 from keras_iobox._data import Batch, fixed_batch_size, has_call, stream, to_tensors
 from keras_iobox._graph.layers import Kernel, LayerChoice, chosen, kernels
 from keras_iobox._graph.probes import inference
@@ -85,10 +86,9 @@ class FitState:
         """Those of a stage's `kernels` that it may change, and why it may not change the others."""
         usable, skipped = sort_kernels(kernels, objection)
         if not usable:
-            details = "".join(f"\n  {name}: {reason}" for name, reason in skipped.items())
             raise ValueError(
                 f"No chosen layer of the model {self.model.name!r} has a trainable kernel. "
-                f"Pass `layers=` with one that has, such as a Dense layer.{details}"
+                f"Pass `layers=` with one that has, such as a Dense layer.{list_reasons(skipped)}"
             )
         return usable, skipped
 
