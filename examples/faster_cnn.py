@@ -33,11 +33,8 @@ def main():
     keras.utils.set_random_seed(0)
     train(original := networks.residual_cnn(), data, 4, 5e-3)
 
-    # With no epochs, `fit` only prunes. Fine-tuning the narrow model afterwards is quicker.
-    masked = iobox.remove_dead_units(original)  # Nothing is dead yet, so this is a copy.
-    prune = iobox.PruneHiddenUnits(data, fraction=iobox.Budget(0.7, of="flops", multiple_of=8))
-    masked.fit(*data, epochs=0, callbacks=[prune])
-    train(small := iobox.remove_dead_units(masked), data, 2, 3e-3)
+    budget = iobox.Budget(0.7, of="flops", multiple_of=8)
+    train(small := iobox.prune_units(original, data, fraction=budget), data, 2, 3e-3)
     print(iobox.compare(original, small, test), "\n")
 
     images = test[0][:500]

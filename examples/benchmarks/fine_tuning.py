@@ -2,7 +2,7 @@
 
 Fashion-MNIST, 784-300-100-10, batch 128, Adam. Everything starts from the same weights, trained
 for 8 epochs, and runs 4 more. An epoch's time is the mean of the last three, which leaves out
-set-up and compilation, and the better of two runs. TFMOT gets the faster of XLA on and off, and
+set-up and compilation, and the best of five runs. TFMOT gets the faster of XLA on and off, and
 for accuracy the better of two initializers on validation rows.
 
 Usage: fine_tuning.py speed | accuracy [tensorflow] [jax] [torch] [TFMOT]
@@ -88,7 +88,7 @@ def speed(folder):
     in_process(train_dense, folder, [0])
     names, table = ["plain", "16 clusters", "boxed", "masked"], {}
     for backend, xla in (*((backend, "auto") for backend in BACKENDS), ("tensorflow", True)):
-        runs = pd.DataFrame(in_process(ours, folder, [0, 0], names, xla, backend=backend))
+        runs = pd.DataFrame(in_process(ours, folder, [0] * 5, names, xla, backend=backend))
         seconds = runs.groupby("run", sort=False)["seconds"].min()
         table[backend + " with XLA" * (xla is True)] = seconds
     settings = [("LINEAR", False), ("LINEAR", True)]

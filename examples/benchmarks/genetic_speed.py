@@ -1,7 +1,7 @@
 """Masks scored each second by the genetic algorithm, against PyGAD's Keras recipe and NumPy.
 
 All score masks of the first hidden layer by accuracy on the same rows. Our figure is for a whole
-search through `fit`: the extra masks of a long search over its extra time, so it includes
+search through `prune_units`: the extra masks of a long search over its extra time, so it includes
 selection, crossover and mutation. The peers are only timed on scoring.
 """
 
@@ -16,14 +16,10 @@ import keras_iobox as iobox
 
 
 def ours(model, x, y, fitness, generations):
-    weights = model.get_weights()
-
     def search(count):
         method = iobox.Genetic(fitness=fitness, generations=count)
-        stage = iobox.PruneHiddenUnits((x, y), method=method, fraction=0.5, layers=model.layers[0])
-        seconds, _ = timed(model.fit, x, y, epochs=0, callbacks=[stage], verbose=0)
-        model.set_weights(weights)
-        return seconds
+        options = {"method": method, "fraction": 0.5, "layers": model.layers[0], "verbose": 0}
+        return timed(iobox.prune_units, model, (x, y), **options)[0]
 
     search(2)
     return generations * iobox.Genetic().population / (search(generations + 2) - search(2))
@@ -62,8 +58,8 @@ def main():
             "PyGAD": 20 / min(timed(list, with_pygad(model, x, y, masks[:20]))[0] for _ in "12"),
             "NumPy": len(masks) / timed(list, with_numpy(model, x, y, masks))[0],
         }
-        for fitness in ("accuracy", "residual"):
-            row[fitness] = speed = ours(model, x, y, fitness, generations)
+        for fitness, count in (("accuracy", min(generations, 100)), ("residual", generations)):
+            row[fitness] = speed = ours(model, x, y, fitness, count)
             row |= {f"{fitness} over {peer}": speed / row[peer] for peer in ("PyGAD", "NumPy")}
         rows[name] = row
     print(f"Masks a second, on {keras.backend.backend()}")

@@ -68,9 +68,7 @@ def exported(model, x, folder):
 def run(load, folder):
     model, x = load()
     before, path = model.predict(x, verbose=0), Path(folder, "model.iobox")
-    model.compile("sgd", "mse", metrics=[])
-    stages = [iobox.ClusterAfter(256)]
-    seconds, _ = timed(model.fit, x, before, batch_size=1, epochs=0, callbacks=stages, verbose=0)
+    seconds, model = timed(iobox.cluster_weights, model, 256, data=x, verbose=0)
     saving, _ = timed(iobox.save_compact, model, path)
     loading, loaded = timed(iobox.load_compact, path)
     exact = all(map(np.array_equal, loaded.get_weights(), model.get_weights()))

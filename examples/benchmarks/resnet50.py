@@ -35,9 +35,8 @@ def best(function, *args):
 set_up("no stage")
 if "units" in sys.argv:
     images = rng.standard_normal((256, 224, 224, 3), np.float32)
-    set_up("PruneHiddenUnits", iobox.PruneHiddenUnits(images, fraction=0.3))
-    seconds, small = timed(iobox.remove_dead_units, model)
-    print(f"{seconds:.0f} s to rebuild, with {small.count_params():,} parameters")
+    seconds, megabytes, small = measured(iobox.prune_units, model, images, fraction=0.3, verbose=0)
+    print(f"prune_units: {seconds:.0f} s, {megabytes:.0f} MB more, {small.count_params():,} left")
     sys.exit()
 set_up("InOutBoxCallback", iobox.InOutBoxCallback())
 set_up("PruneWeights", iobox.PruneWeights(0.8))

@@ -51,11 +51,8 @@ def flops(twin):
 
 
 def ours(model, fraction, of, multiple=1):
-    masked = iobox.remove_dead_units(model)
     budget = iobox.Budget(fraction, of=of, multiple_of=multiple)
-    stage = iobox.PruneHiddenUnits(CALIBRATION[0], fraction=budget)
-    masked.fit(*CALIBRATION, epochs=0, callbacks=[stage], verbose=0)
-    return iobox.remove_dead_units(masked)
+    return iobox.prune_units(model, CALIBRATION[0], fraction=budget, verbose=0)
 
 
 class Peer:
