@@ -135,6 +135,7 @@ def shrink(weights: Tensor, amount: Tensor) -> tuple[Tensor, Tensor]:
     and whether it changed them: those that already form two groups are left as they are.
     """
     weights = widened(weights)
+    amount = ops.cast(amount, weights.dtype)
     scale = ops.sqrt(ops.mean(ops.square(weights)))
     sizes = ops.abs(weights) / scale
     is_one_group = ops.mean(ops.cast(sizes >= _SEPARATED, "float32")) > 0.5

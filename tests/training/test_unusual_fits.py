@@ -68,3 +68,14 @@ def test_looking_at_the_training_data_takes_no_batch_from_it():
     model.fit(batches, callbacks=stages, verbose=0, shuffle=False)
     assert int(model.optimizer.iterations.numpy()) == 4
     assert stages[0].result.distance <= 0.08
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float64", marks=once)])
+def test_kernels_of_other_precisions(dtype):
+    model = mlp(keras.optimizers.SGD(0.05), first={"dtype": dtype}, second={"dtype": dtype})
+    first = [iobox.InOutBoxCallback(), iobox.PruneWeights(0.5, layers="first")]
+    last = [iobox.ClusterAfter(4, layers="first"), iobox.RateAware(2, layers="second")]
+    fit(model, *first, *last, epochs=7)
+    values = [kernel(model, name).astype(float) for name in ("first", "second")]
+    assert (len(np.unique(values[0])), (values[0] == 0).mean().round(1)) == (4, 0.5)
+    assert 2 < len(np.unique(values[1])) < 12
