@@ -14,6 +14,7 @@ from keras_iobox._data import Batch, fixed_batch_size, rebatch, sample, stream, 
 from keras_iobox._graph.layers import kernels
 from keras_iobox._graph.probes import inference, largest_activation, together
 from keras_iobox._keras_internals.layers import on_call
+from keras_iobox._methods.grids import rms
 
 _MOST_ROWS = 4096  # Several times the inputs of a wide layer, which is what a refit needs.
 _FEWEST_ROWS = 16  # Below this, a variance says next to nothing.
@@ -189,7 +190,4 @@ def spread(output: np.ndarray) -> float:
 
 def distance(before: list[np.ndarray], after: list[np.ndarray]) -> float:
     """The largest root mean square change of any output, relative to its spread."""
-    return max(
-        float(np.sqrt(np.mean(np.square(new - old)))) / spread(old)
-        for old, new in zip(before, after, strict=True)
-    )
+    return max(rms(new - old) / spread(old) for old, new in zip(before, after, strict=True))
