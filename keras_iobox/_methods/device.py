@@ -87,7 +87,7 @@ def sum_by_index(values: Tensor, indices: Tensor, count: int) -> Tensor:
     if keras.backend.backend() == "torch":  # `ops.segment_sum` is several times slower there.
         # A GPU adds in any order. In float64, the replicas of a distributed fit still agree.
         exact = values if values.device.type == "mps" else values.double()
-        return indices.bincount(exact, count).to(values.dtype)
+        return exact.new_zeros(count).index_add_(0, indices, exact).to(values.dtype)
     # Neighbours add into different cells, so that they need not wait for each other.
     lanes = math.gcd(indices.shape[0], 2 ** (max(_CELLS // count, 1).bit_length() - 1))
     spread = ops.reshape(indices, (-1, lanes)) * lanes + ops.arange(lanes, dtype="int32")
