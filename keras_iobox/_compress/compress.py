@@ -87,8 +87,7 @@ def compress(
     skipped = _check_weights(model)
 
     start = narrow_copy(model)
-    for kernel in usable_kernels(start):
-        adopt(kernel)  # So that refits and fine-tuning keep the zeros of a loaded model.
+    adopted = adopt(usable_kernels(start))
     withhold = isinstance(budget, QualityBudget)
     data = prepare(start, train_data, validation_data, fit_options, withhold)
     calibration = Calibration(start, data.train, False, np.random.default_rng(0), "train_data")
@@ -109,7 +108,7 @@ def compress(
         if len(trials.all) == 1:
             raise
         notes.append(f"The search was cut short by {error!r}; this is the best model so far.")
-    return conclude(model, trials, inputs, skipped, notes)
+    return conclude(model, trials, inputs, skipped, adopted, notes)
 
 
 def _few_rows(calibration: Calibration) -> Batch:

@@ -46,6 +46,8 @@ class Compression:
             `drop` on the validation data, the metric that did `worst` for its budget, the share
             of that budget `spent` on new rows, and whether it was `within_budget`.
         skipped: Why each kernel that was left alone was, by name.
+        adopted: The zeros and shared values that a kernel came with, from a file or another tool.
+            Those zeros stay zero.
         notes: The warnings that were given: why little was saved, what was lost to `max_bytes`,
             or what cut the search short.
     """
@@ -61,6 +63,7 @@ class Compression:
     report: Report | None = field(repr=False)
     trials: "pd.DataFrame" = field(repr=False)
     skipped: dict[str, str]
+    adopted: dict[str, str]
     notes: tuple[str, ...]
 
 
@@ -71,18 +74,25 @@ class BudgetError(ValueError):
 
 
 def conclude(
-    model: keras.Model, trials: Trials, inputs: Any, skipped: dict[str, str], notes: list[str]
+    model: keras.Model,
+    trials: Trials,
+    inputs: Any,
+    skipped: dict[str, str],
+    adopted: dict[str, str],
+    notes: list[str],
 ) -> Compression:
     """The result for the user's `model`. `notes` say what cut the search short, if anything did."""
     budget = trials.budget
     if isinstance(budget, SizeBudget):
         if not trials.best.within_budget:
-            raise _budget_error(_result(model, trials, inputs, skipped, notes), budget.max_bytes)
+            raise _budget_error(
+                _result(model, trials, inputs, skipped, adopted, notes), budget.max_bytes
+            )
         notes = [*notes, *_what_was_lost(trials.best, budget.max_bytes)]
     elif not notes:
         notes = _why_little_was_saved(model, trials, skipped)
 
-    result = _result(model, trials, inputs, skipped, notes)
+    result = _result(model, trials, inputs, skipped, adopted, notes)
     for note in result.notes:
         warnings.warn(note, stacklevel=3)
     if trials.verbose:
@@ -95,7 +105,12 @@ def conclude(
 
 
 def _result(
-    model: keras.Model, trials: Trials, inputs: Any, skipped: dict[str, str], notes: list[str]
+    model: keras.Model,
+    trials: Trials,
+    inputs: Any,
+    skipped: dict[str, str],
+    adopted: dict[str, str],
+    notes: list[str],
 ) -> Compression:
     """`inputs` give the report its shapes."""
     import pandas as pd
@@ -125,6 +140,7 @@ def _result(
         report=report,
         trials=pd.DataFrame(map(_trial_row, trials.all)),
         skipped=skipped,
+        adopted=adopted,
         notes=tuple(notes),
     )
 

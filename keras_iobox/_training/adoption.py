@@ -1,6 +1,7 @@
 """Taking into the plan what a file or another tool left in a kernel's values."""
 
 import contextlib
+from collections.abc import Iterable
 
 import keras
 import numpy as np
@@ -16,8 +17,13 @@ from keras_iobox._projections.projection import Projection
 from keras_iobox._projections.shared_values import SharedValues
 
 
-def adopt(kernel: Kernel) -> str | None:
-    """Record the kernel's zeros and clusters, if they are plainly that. Says what it found."""
+def adopt(kernels: Iterable[Kernel]) -> dict[str, str]:
+    """Record the kernels' zeros and clusters, where they are plainly that. Says what, by name."""
+    found = {kernel.name: _adopt(kernel) for kernel in kernels}
+    return {name: structure for name, structure in found.items() if structure}
+
+
+def _adopt(kernel: Kernel) -> str | None:
     variable = kernel.variable
     recorded = plan.read(variable)
     if any(projection.shares_values for projection in recorded):

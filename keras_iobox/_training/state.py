@@ -112,10 +112,10 @@ class FitState:
     def start(self, chosen: Iterable[Kernel]) -> dict[str, str]:
         """Take up the plan. Gives what was adopted into it, from the `chosen` kernels' values."""
         names = {kernel.name for kernel in chosen}
-        found = {kernel.name: adopt(kernel) for kernel in self._changeable if kernel.name in names}
+        adopted = adopt(kernel for kernel in self._changeable if kernel.name in names)
         variables = (kernel.variable for kernel in self._changeable)
         self._states = {id(own): KernelState(own, plan.read(own)) for own in variables}
-        return {name: adopted for name, adopted in found.items() if adopted}
+        return adopted
 
     def plan(self) -> Plan:
         return {kernel.name: self[kernel].projections for kernel in self._changeable}

@@ -161,3 +161,12 @@ def test_what_compress_rounded_stays_rounded():
     before = distinct(kernel(small, "first"))
     fit(small, iobox.ClusterAfter(4, layers="last"))
     assert distinct(kernel(small, "first")) == before < kernel(small, "first").size
+
+
+@once
+def test_compress_lists_and_keeps_the_zeros_of_a_loaded_model():
+    model = with_second(lambda values: values * HALF)
+    result = iobox.compress(model, blobs(), max_bytes=1200, epochs=1, verbose=0)
+    assert result.adopted == {"second/kernel": f"{1 - HALF.mean():.1%} zeros"}
+    assert "fine-tuned" in set(result.trials["method"])
+    assert (kernel(result.model, "second") == 0).mean() > 0.4
