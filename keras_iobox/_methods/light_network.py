@@ -25,6 +25,11 @@ class Target:
     kind: Literal["classes", "labels", "numbers"]
     weights: np.ndarray
 
+    def outputs(self) -> np.ndarray:
+        """`values`, less the first of two classes, which says nothing that the second does not."""
+        is_binary = self.kind == "classes" and self.values.shape[1] == 2
+        return self.values[:, 1:] if is_binary else self.values
+
 
 class LightNetwork:
     """Two ReLU layers trained by Adam. Inputs are dense or CSR, and `offsets` centres them."""
@@ -66,8 +71,12 @@ class LightNetwork:
             outputs = 0.5 + 0.5 * np.tanh(outputs / 2)
         return [first, second, outputs]
 
-    def predict(self, inputs: Any) -> np.ndarray:
-        return self._forward(inputs)[-1]
+    def hidden(self, inputs: Any, active: np.ndarray) -> np.ndarray:
+        """The last hidden layer's outputs, (rows, units), with only the `active` inputs given."""
+        w1, b1, w2, b2, _, _ = self._parameters
+        w1 = w1 * (active[:, None] * np.float32(1 - _INPUT_DROPOUT))
+        first = np.maximum(inputs @ w1 + (b1 - self._offsets @ w1), 0)
+        return np.maximum(first @ w2 + b2, 0)
 
     def gradients(self, inputs: Any, values: np.ndarray) -> list[np.ndarray]:
         """Of the mean cross-entropy or half squared error, plus the L2 penalty."""

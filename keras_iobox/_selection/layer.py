@@ -1,8 +1,9 @@
 """IOW-FI as a Keras layer."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import keras
 import numpy as np
@@ -15,9 +16,14 @@ from keras_iobox._keras_internals.layers import untrack
 from keras_iobox._methods import box
 from keras_iobox._methods.importance import Evidence
 from keras_iobox._selection.posterior import Posterior, SwitchPoint
-from keras_iobox._selection.select import NO_SIGNAL, Selection, Settings, decide, select
-from keras_iobox._selection.table import check_shape
+from keras_iobox._selection.search import switch
+from keras_iobox._selection.select import Data, Selection, no_signal, select
+from keras_iobox._selection.settings import Settings
+from keras_iobox._selection.table import check_shape, is_foreign_frame, to_pandas
 from keras_iobox._training.results import BoxResult
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # After these, column i is still input i.
 _COLUMNWISE = (
@@ -36,11 +42,13 @@ class IOWFI(keras.Layer):
     Call `adapt` first. A saved model that holds this layer needs `import keras_iobox` to load.
 
     Args:
-        num_features: How many columns to keep. By default a switch point in the scores decides.
+        num_features: How many columns to keep. By default, as many as it takes to predict
+            held-out rows as well as all columns do.
+        tolerance: How much held-out AUC or R2 to give up for fewer columns, such as 0.01.
         lam: The paper's lambda, from 0 to 1. A feature scores `1 - lam` times its share of weights
             outside the box, less `lam` times its share inside. It shifts all scores alike.
         switch_point: A `SwitchPoint`, to change the model or the MCMC settings.
-        task: `"auto"` takes fractions and many distinct numbers as a regression target.
+        task: `"auto"` takes numbers as ordered, unless the table shows that they name classes.
         seed: The same seed gives the same columns.
 
     Attributes:
@@ -48,6 +56,8 @@ class IOWFI(keras.Layer):
         scores: Every input column's IOW-FI score.
         feature_names: Every input column's name, if they had names; see also `selected_names`.
         posterior: The switch point's `Posterior`. None with `num_features`, and not saved.
+        report: As `IOWFISelector.report_`, after `adapt`. Not saved.
+        curve: As `IOWFISelector.curve_`, after `adapt`. Not saved.
 
     Example:
 
@@ -62,6 +72,7 @@ class IOWFI(keras.Layer):
         self,
         num_features: int | None = None,
         *,
+        tolerance: float = 0.0,
         lam: float = 0.5,
         switch_point: SwitchPoint | None = None,
         task: Literal["auto", "classification", "regression"] = "auto",
@@ -71,17 +82,31 @@ class IOWFI(keras.Layer):
         super().__init__(**kwargs)
         if seed is not None:
             check_integer("seed", seed, 0)
-        self._settings = Settings(num_features, lam, switch_point, task).check("num_features")
+        self._settings = Settings(num_features, lam, switch_point, task, tolerance).check(
+            "num_features"
+        )
         self.seed = seed
         self.supports_masking = True
         self.scores: np.ndarray | None = None
         self.feature_names: tuple[str, ...] | None = None
         self.posterior: Posterior | None = None
+        self.report: pd.DataFrame | None = None
+        self.curve: pd.DataFrame | None = None
         self._indices: keras.Variable | None = None
 
-    def adapt(self, x: Any, y: Any = None, sample_weight: Any = None) -> None:
+    def adapt(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        cv: Any = None,
+        groups: Any = None,
+    ) -> None:
         """Choose the columns from numeric data: an array, a DataFrame, a sparse matrix, or a
-        finite dataset of `(x, y)` batches. Gaps are allowed."""
+        finite dataset of `(x, y)` batches. Gaps are allowed. `cv` and `groups`, the rows'
+        subjects, are as for `IOWFISelector`."""
+        x = to_pandas(x) if is_foreign_frame(x) else x
         if y is None and not hasattr(x, "shape"):
             x, y, sample_weight = _gather(x)
         x, y = (to_numpy(part) if keras.ops.is_tensor(part) else part for part in (x, y))
@@ -93,7 +118,10 @@ class IOWFI(keras.Layer):
                 "Adapt a new IOWFI layer, and build a new model on it."
             )
         rng = np.random.default_rng(self.seed)
-        self._adopt(select(x, y, sample_weight, self._settings, rng), names)
+        selection = select(Data(x, y, sample_weight, cv, groups), self._settings, rng)
+        self._adopt(selection, names)
+        if not selection.has_signal:
+            warnings.warn(no_signal(self._settings.count), stacklevel=2)
 
     @classmethod
     def from_model(
@@ -113,6 +141,11 @@ class IOWFI(keras.Layer):
             **kwargs: As for `IOWFI`.
         """
         layer = cls(**kwargs)
+        if layer._settings.tolerance:
+            raise ValueError(
+                "`tolerance` is measured on held-out rows, and `from_model` sees none. Pass "
+                "`num_features`, or use `adapt(x, y)`."
+            )
         kernel = _boxed_input_kernel(model, result)
         weights, count = to_numpy(kernel.variable), kernel.variable.shape[0]
         if not np.array_equal(box.project(weights, result.p1, result.p2), weights):
@@ -126,14 +159,16 @@ class IOWFI(keras.Layer):
                 "given. Pass one name for each input."
             )
         evidence = Evidence.from_kernel(weights, result.p1, result.p2, np.arange(count), count)
-        rng, none = np.random.default_rng(layer.seed), np.array([])
-        layer._adopt(decide(evidence, layer._settings, rng, none, none), feature_names)
+        settings, rng = layer._settings, np.random.default_rng(layer.seed)
+        settings.check_count(count, required=0)
+        support, posterior = switch(evidence, settings, rng, unwanted=np.array([]))
+        layer._adopt(Selection(support, evidence.scores(settings.lam), posterior), feature_names)
         return layer
 
     def _adopt(self, selection: Selection, names: Any) -> None:
         indices = np.flatnonzero(selection.support)
         if not indices.size:
-            raise ValueError(NO_SIGNAL)
+            raise ValueError(no_signal(None))
         if self._indices is not None and self._indices.shape != indices.shape:
             if self.built:
                 raise ValueError(
@@ -150,6 +185,7 @@ class IOWFI(keras.Layer):
             )
         self._indices.assign(indices)
         self.scores, self.posterior = selection.scores, selection.posterior
+        self.report, self.curve = selection.report, selection.curve
         self.feature_names = None if names is None else tuple(map(str, names))
 
     def _adapted(self) -> keras.Variable:
@@ -186,6 +222,7 @@ class IOWFI(keras.Layer):
         config = {
             **super().get_config(),
             "num_features": settings.count,
+            "tolerance": settings.tolerance,
             "lam": settings.lam,
             "switch_point": settings.switch_point and asdict(settings.switch_point),
             "task": settings.task,
@@ -207,7 +244,7 @@ class IOWFI(keras.Layer):
         if adapted:
             scores = np.array(adapted["scores"])
             support = np.isin(np.arange(len(scores)), adapted["indices"])
-            layer._adopt(Selection(support, scores, None), adapted["names"])
+            layer._adopt(Selection(support, scores), adapted["names"])
         return layer
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class SwitchPoint:
-    """The model and the MCMC settings that find how many features to keep.
+    """The model and the MCMC settings that split the IOW-FI scores into high and low.
 
     The paper's are `SwitchPoint(shared_variance=False, chains=2, draws=5000, tune=1000)`.
 
@@ -40,11 +40,13 @@ class SwitchPoint:
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """The posterior of the switch point, which is the number of features to keep.
+    """The posterior of the switch point, which is the number of features that IOW-FI proposes.
 
     Attributes:
         draws: An array of shape (chains, draws) for each parameter, by name.
-        probabilities: Each input column's probability of lying before the switch point.
+        probabilities: Each input column's probability of being selected again from other rows,
+            estimated from the folds. After `IOWFI.from_model`, which sees no rows, its
+            probability of lying before the switch point.
     """
 
     draws: dict[str, np.ndarray]

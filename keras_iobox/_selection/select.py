@@ -1,123 +1,117 @@
 """From a table and labels to the chosen columns. The layer and the selector both call this."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_iobox._arguments import check_between, check_choice, check_integer
-from keras_iobox._methods import narrowing
-from keras_iobox._methods.design import Design
-from keras_iobox._methods.importance import Evidence
-from keras_iobox._selection.posterior import Posterior, SwitchPoint
-from keras_iobox._selection.table import encode
-from keras_iobox._selection.targets import TASKS, check_labels, check_weights, make_target
-
-NO_SIGNAL = (
-    "No feature predicts `y` better than chance on held-out rows, so none is selected. "
-    "Check that the labels line up with the rows, or ask for a fixed number of features."
+from keras_iobox._methods.cross_validation import Problem
+from keras_iobox._methods.encoding import Encoder
+from keras_iobox._methods.light_network import Target
+from keras_iobox._selection import report
+from keras_iobox._selection.canonical import canonical
+from keras_iobox._selection.posterior import Posterior
+from keras_iobox._selection.search import search
+from keras_iobox._selection.settings import Settings
+from keras_iobox._selection.splits import make_folds
+from keras_iobox._selection.table import read
+from keras_iobox._selection.targets import (
+    check_labels,
+    check_weights,
+    infer_task,
+    make_target,
 )
-# Whole sample weights count as repeated rows, unless that makes the table this much longer.
-_MOST_REPEATS = 8
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# More rows cost time and memory, and show no effect that is large enough to keep a feature for.
+_MOST_ROWS = 50_000
 
 
 @dataclass(frozen=True)
-class Settings:
-    count: int | None
-    lam: float
-    switch_point: SwitchPoint | None
-    task: str
+class Data:
+    """A table and what the user said about its rows, not yet checked."""
 
-    def check(self, count_name: str) -> "Settings":
-        if self.count is not None:
-            check_integer(count_name, self.count, 1)
-        if self.lam != 1:
-            check_between("lam", self.lam, 0, 1)
-        if not isinstance(self.switch_point, SwitchPoint | None):
-            raise ValueError(
-                f"`switch_point` must be a `SwitchPoint` or None. Received: {self.switch_point!r}"
-            )
-        check_choice("task", self.task, TASKS)
-        return self
+    table: Any
+    y: Any
+    sample_weight: Any
+    cv: Any
+    groups: Any
 
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """For each column: whether it is chosen, and its score."""
+    """For each column: whether it is chosen, and its score. The frames come from data only."""
 
     support: np.ndarray
     scores: np.ndarray
-    posterior: Posterior | None
+    posterior: Posterior | None = None
+    report: "pd.DataFrame | None" = None
+    curve: "pd.DataFrame | None" = None
+    has_signal: bool = True
+
+
+def no_signal(count: int | None) -> str:
+    """The message for labels that nothing predicts, with a fixed `count` or without."""
+    start = "No feature predicts `y` better than chance on held-out rows, so"
+    advice = "Check that the labels line up with the rows"
+    if count is None:
+        return f"{start} none is selected. {advice}, or ask for a fixed number of features."
+    return f"{start} the {count} selected may be arbitrary. {advice}."
 
 
 def select(
-    table: Any,
-    y: Any,
-    sample_weight: Any,
+    data: Data,
     settings: Settings,
     rng: np.random.Generator,
     features: np.ndarray | None = None,
     required: np.ndarray | None = None,
 ) -> Selection:
     """`features` numbers each column's group from 0, and `required` lists groups that must stay."""
-    matrix, sources = encode(table)
-    features = np.arange(table.shape[1]) if features is None else features
+    import pandas as pd
+
+    table = read(data.table)
+    length, width = table.values.shape
+    names = getattr(data.table, "columns", pd.RangeIndex(width))
+    features = np.arange(width) if features is None else features
     required = np.array([], int) if required is None else required
-    count = int(features.max()) + 1
-    _check_count(settings.count, count, len(required))
-    labels = check_labels(y, matrix.shape[0])
-    rows, weights = _rows(matrix, labels, check_weights(sample_weight, matrix.shape[0]))
-    target = make_target(labels[rows], weights, settings.task)
-    design = Design.standardize(matrix, rows, features[sources], count)
-    if settings.count is None:
-        evidence = narrowing.against_decoys(design, target, required, rng)
-    else:
-        evidence = narrowing.to_count(design, target, settings.count, required, rng)
-    # Decoys end with no weight outside the box; their scores tell the switch point what noise is.
-    unwanted = np.full(narrowing.FEWEST_DECOYS, -settings.lam)
-    found = decide(evidence, settings, rng, required, unwanted)
-    posterior = found.posterior and replace(
-        found.posterior, probabilities=found.posterior.probabilities[features]
-    )
-    return Selection(found.support[features], found.scores[features], posterior)
+    settings.check_count(int(features.max()) + 1, len(required))
+    labels = check_labels(data.y, length)
+    form = canonical(table.values, labels, check_weights(data.sample_weight, length), names)
+    task = settings.task
+    if task == "auto":
+        task = infer_task(data.y, labels, table.values, form.rows)
+    target, task = make_target(labels[form.rows], form.weights, task)
+    rows, target = _subsample(form.rows, target, rng)
+    folds = make_folds(data.cv, data.groups, data.table, labels, rows, target, rng)
+
+    # From here on, columns are in their canonical order and features are numbered by it.
+    numbers, given_numbers = pd.factorize(features[form.columns])
+    kinds = table.kinds[form.columns]
+    encoder = Encoder(table.values[rows][:, form.columns], kinds, numbers)
+    required = np.flatnonzero(np.isin(given_numbers, required))
+    found = search(Problem(encoder, target, folds, required, settings.count), settings, rng)
+
+    as_given = np.argsort(form.columns)
+    by_column = report.by_column(found, encoder, numbers).iloc[as_given].set_axis(names)
+    by_column.attrs["task"] = task
+    posterior = found.posterior
+    if posterior is not None:
+        posterior = replace(posterior, probabilities=by_column["probability"].to_numpy())
+    support, scores = (by_column[name].to_numpy(copy=True) for name in ("selected", "score"))
+    has_signal = found.validation.has_signal and found.count > 0
+    curve = report.by_size(found)
+    return Selection(support, scores, posterior, by_column, curve, has_signal)
 
 
-def decide(
-    evidence: Evidence,
-    settings: Settings,
-    rng: np.random.Generator,
-    required: np.ndarray,
-    unwanted: np.ndarray,
-) -> Selection:
-    """Keep the best `count` features, or those that more likely than not precede the switch."""
-    scores, posterior = evidence.scores(settings.lam), None
-    support = np.isin(np.arange(len(scores)), required)
-    _check_count(settings.count, len(scores), len(required))
-    if settings.count is not None:
-        best_last = np.lexsort((rng.random(len(scores)), evidence.norms, scores, support))
-        support[best_last[-settings.count :]] = True
-    elif np.ptp(np.append(scores, unwanted := unwanted.round(12))) > 0:
-        posterior = Posterior.infer(scores, unwanted, settings.switch_point or SwitchPoint(), rng)
-        support |= posterior.probabilities >= 0.5
-    else:
-        support |= evidence.outer > 0
-    return Selection(support, scores, posterior)
-
-
-def _check_count(wanted: int | None, count: int, required: int) -> None:
-    if wanted is not None and not required <= wanted <= count:
-        raise ValueError(
-            f"{wanted} features were asked for, but there are {count} feature(s), of which "
-            f"{required} must stay. Ask for a number from {max(required, 1)} to {count}."
-        )
-
-
-def _rows(matrix: Any, labels: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to use and their weights, in an order that depends on their content alone."""
-    direction = np.random.default_rng(0).standard_normal(matrix.shape[1], np.float32)
-    rows = np.lexsort((*labels.T, matrix @ direction))
-    if (weights == np.round(weights)).all() and weights.mean() <= _MOST_REPEATS:
-        rows = rows.repeat(weights[rows].astype(int))
-        return rows, np.ones(len(rows))
-    rows = rows[weights[rows] > 0]
-    return rows, weights[rows]
+def _subsample(
+    rows: np.ndarray, target: Target, rng: np.random.Generator
+) -> tuple[np.ndarray, Target]:
+    """About `_MOST_ROWS` rows, each with a chance that follows its weight, so rare classes stay."""
+    if len(rows) <= _MOST_ROWS:
+        return rows, target
+    chances = np.minimum(_MOST_ROWS * target.weights / target.weights.sum(), 1)
+    kept = rng.random(len(rows)) < chances
+    weights = (target.weights / chances)[kept]
+    return rows[kept], Target(target.values[kept], target.kind, weights / weights.mean())

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from keras_iobox._arguments import check_integer
 from keras_iobox._selection.posterior import SwitchPoint
-from keras_iobox._selection.select import NO_SIGNAL, Settings, select
+from keras_iobox._selection.report import ranking
+from keras_iobox._selection.select import Data, no_signal, select
+from keras_iobox._selection.settings import Settings
+from keras_iobox._selection.table import is_foreign_frame, to_pandas
 
 Column = str | int
 
@@ -26,16 +29,24 @@ class IOWFISelector(SelectorMixin, BaseEstimator):
     selects nothing.
 
     Args:
-        n_features_to_select: How many to keep, a group counting as one. By default a switch
-            point in the scores decides.
+        n_features_to_select: How many to keep, a group counting as one. By default, as many as it
+            takes to predict held-out rows as well as all columns do.
+        tolerance: How much held-out AUC or R2 to give up for fewer columns, such as 0.01.
+        cv: The number of folds, a scikit-learn splitter, or a list of splits. By default four
+            shuffled folds, which keep each subject whole if `fit` is given `groups`.
         groups: Lists of columns, by name or position, that are kept or dropped together.
         keep: Columns that must stay. The others are judged by what they add to these.
         lam: The paper's lambda; see `IOWFI`.
         switch_point: A `SwitchPoint`, to change the model or the MCMC settings.
-        task: `"auto"` takes fractions and many distinct numbers as a regression target.
+        task: `"auto"` takes numbers as ordered, unless the table shows that they name classes.
         random_state: A seed or generator. NumPy's global state is never used.
 
     Attributes:
+        report_: A DataFrame by column name: `selected`, `rank`, `score`, `fold_share` (of folds
+            that chose it), `probability` (of being selected again) and `read_as`.
+        curve_: A DataFrame by number of features: the held-out `score` and its `std_error`.
+        ranking_: 1 for each selected column, then 2, 3 and so on for the dropped ones.
+        task_: How `y` was read, in words.
         scores_: Each column's IOW-FI score; a Series by name if fitted on a DataFrame.
         posterior_: The switch point's `Posterior`, or None for a fixed number or no signal.
 
@@ -47,10 +58,15 @@ class IOWFISelector(SelectorMixin, BaseEstimator):
     ```
     """
 
+    # With metadata routing on, subject ids arrive unasked, as they do at a group splitter.
+    __metadata_request__fit: ClassVar = {"groups": True}
+
     def __init__(
         self,
         n_features_to_select: int | None = None,
         *,
+        tolerance: float = 0.0,
+        cv: Any = None,
         groups: Sequence[Sequence[Column]] | None = None,
         keep: Sequence[Column] | None = None,
         lam: float = 0.5,
@@ -59,6 +75,8 @@ class IOWFISelector(SelectorMixin, BaseEstimator):
         random_state: int | np.random.Generator | np.random.RandomState | None = None,
     ) -> None:
         self.n_features_to_select = n_features_to_select
+        self.tolerance = tolerance
+        self.cv = cv
         self.groups = groups
         self.keep = keep
         self.lam = lam
@@ -66,11 +84,17 @@ class IOWFISelector(SelectorMixin, BaseEstimator):
         self.task = task
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "IOWFISelector":
-        settings = Settings(self.n_features_to_select, self.lam, self.switch_point, self.task)
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None
+    ) -> "IOWFISelector":
+        """Choose the columns. `groups` gives each row's subject, as it does to `RFECV.fit`."""
+        settings = Settings(
+            self.n_features_to_select, self.lam, self.switch_point, self.task, self.tolerance
+        )
         settings.check("n_features_to_select")
         # On a blank copy, so that a failed fit leaves an earlier one whole.
-        table = _as_table(blank := IOWFISelector(), X, reset=True)
+        blank = IOWFISelector()
+        table = _as_table(blank, to_pandas(X) if is_foreign_frame(X) else X, reset=True)
         columns = table.columns if isinstance(table, pd.DataFrame) else None
         features = np.arange(table.shape[1])
         for group in self.groups or ():
@@ -81,10 +105,11 @@ class IOWFISelector(SelectorMixin, BaseEstimator):
         required = features[
             _positions("keep", () if keep is None else keep, columns, len(features))
         ]
-        rng = np.random.default_rng(self.random_state)
-        found = select(table, y, sample_weight, settings, rng, features, np.unique(required))
-        if settings.count is None and found.posterior is None:
-            warnings.warn(NO_SIGNAL, stacklevel=2)
+        data = Data(table, y, sample_weight, self.cv, groups)
+        found = select(data, settings, _generator(self.random_state), features, np.unique(required))
+        assert found.report is not None
+        if not found.has_signal:
+            warnings.warn(no_signal(settings.count), stacklevel=2)
 
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.update(
@@ -92,11 +117,19 @@ class IOWFISelector(SelectorMixin, BaseEstimator):
         )
         self.support_, self.posterior_ = found.support, found.posterior
         self.scores_ = found.scores if columns is None else pd.Series(found.scores, columns)
+        self.report_, self.curve_ = found.report, found.curve
+        self.ranking_, self.task_ = ranking(found.report), found.report.attrs["task"]
         return self
 
     def transform(self, X: Any) -> Any:
-        """The chosen columns of `X`, unchanged. A DataFrame stays a DataFrame."""
+        """The chosen columns of `X`, unchanged. A data frame stays one of its own library."""
         check_is_fitted(self)
+        if is_foreign_frame(X):
+            import narwhals
+
+            frame = narwhals.from_native(X, eager_only=True)
+            _as_table(self, pd.DataFrame(columns=frame.columns), reset=False)
+            return frame[:, np.flatnonzero(self.support_).tolist()].to_native()
         table = _as_table(self, X, reset=False)
         if not isinstance(table, pd.DataFrame):
             return table[:, self.support_]
@@ -118,6 +151,13 @@ class IOWFISelector(SelectorMixin, BaseEstimator):
         tags.input_tags.sparse = tags.input_tags.allow_nan = tags.input_tags.string = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _generator(random_state: Any) -> np.random.Generator:
+    # Before NumPy 2.2, `default_rng` refuses a `RandomState`.
+    if isinstance(random_state, np.random.RandomState):
+        random_state = random_state.randint(2**31)
+    return np.random.default_rng(random_state)
 
 
 def _as_table(selector: IOWFISelector, X: Any, reset: bool) -> Any:

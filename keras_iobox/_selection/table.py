@@ -1,6 +1,7 @@
-"""Tables as users hold them, turned into numbers."""
+"""Tables as users hold them, turned into one column of numbers for each of their columns."""
 
 import warnings
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,10 +9,49 @@ import numpy as np
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_CATEGORIES = 32
-_FEWEST_ROWS_A_CATEGORY = 3
 # A text column is read as numbers if this share of it parses; the rest are marks such as "?".
 _NUMERIC_SHARE = 0.8
+# With fewer values than this share that are not zero, a sparse matrix is the faster one.
+_SPARSE_BELOW = 0.05
+
+
+@dataclass(frozen=True)
+class Table:
+    """`values` is (rows, columns), dense with NaN for gaps or CSR. A category is its level's index.
+
+    Attributes:
+        kinds: For each column, "number", "date", "category" or "id".
+    """
+
+    values: Any
+    kinds: np.ndarray
+
+
+def is_foreign_frame(table: Any) -> bool:
+    """Whether this is a data frame of another library than pandas, such as Polars or Arrow."""
+    import pandas as pd
+
+    if isinstance(table, pd.DataFrame) or not hasattr(table, "columns"):
+        return False
+    import narwhals
+
+    return narwhals.dependencies.is_into_dataframe(table)
+
+
+def to_pandas(table: Any) -> "pd.DataFrame":
+    """Column by column, since Polars's own conversion needs PyArrow."""
+    import narwhals
+    import pandas as pd
+
+    columns = {}
+    for column in narwhals.from_native(table, eager_only=True).iter_columns():
+        if column.dtype in (narwhals.Categorical, narwhals.Enum):
+            columns[column.name] = pd.Categorical(column.cast(narwhals.String).to_numpy())
+        elif column.dtype in (narwhals.Boolean, narwhals.Decimal):
+            columns[column.name] = column.cast(narwhals.Float64).to_numpy()
+        else:
+            columns[column.name] = column.to_numpy()
+    return pd.DataFrame(columns)
 
 
 def check_shape(shape: tuple[int, ...]) -> None:
@@ -22,52 +62,36 @@ def check_shape(shape: tuple[int, ...]) -> None:
         )
 
 
-def encode(table: Any) -> tuple[Any, np.ndarray]:
-    """A numeric matrix without gaps, and the column of `table` behind each of its columns.
-
-    A gap becomes its column's median, and a further column says where the gaps were.
-    """
+def read(table: Any) -> Table:
+    """From an array, a pandas DataFrame or a sparse matrix, in which a gap counts as zero."""
     import pandas as pd
     from scipy import sparse
 
     check_shape(table.shape)
     names = getattr(table, "columns", range(table.shape[1]))
-    sources = np.arange(table.shape[1])
-    if isinstance(table, pd.DataFrame) and all(isinstance(t, pd.SparseDtype) for t in table.dtypes):
-        table = (
-            table.sparse.to_coo()
-            if (table.dtypes.map(lambda t: t.fill_value) == 0).all()
-            else table
-        )
+    kinds = np.full(table.shape[1], "number", object)
+    if isinstance(table, pd.DataFrame) and all(map(_is_sparse_around_zero, table.dtypes)):
+        table = table.sparse.to_coo()
     if sparse.issparse(table):
-        matrix = sparse.csr_array(table)
-        _check_finite(names, matrix.indices[np.isinf(matrix.data)])
-        if np.isnan(matrix.data).any():
-            matrix = sparse.csr_array(
-                (np.nan_to_num(matrix.data), matrix.indices, matrix.indptr), matrix.shape
-            )
-        return matrix, sources
-    kinds = (
-        {dtype.kind for dtype in table.dtypes} if hasattr(table, "dtypes") else {table.dtype.kind}
-    )
-    if kinds <= set("biuf"):
-        plain = isinstance(table, np.ndarray) or all(isinstance(t, np.dtype) for t in table.dtypes)
-        matrix = np.asarray(table) if plain else None
-        if matrix is None or matrix.dtype == object:
-            matrix = table.to_numpy(float, na_value=np.nan)
+        values = sparse.csr_array(table, dtype=float, copy=True)
+        _check_finite(names, values.indices[np.isinf(values.data)])
+        values.data[np.isnan(values.data)] = 0
+        return Table(values, kinds)
+    if isinstance(table, np.ndarray) and table.dtype.kind in "biuf":
+        values = table
     else:
-        blocks = [_encode_column(column) for _, column in pd.DataFrame(table).items()]
-        matrix, sources = np.hstack(blocks), sources.repeat([block.shape[1] for block in blocks])
-    if matrix.dtype.kind != "f" or np.isfinite(matrix).all():
-        return matrix, sources
-    _check_finite(names, sources[np.isinf(matrix).any(axis=0)])
-    gaps = np.isnan(matrix)
-    gappy = np.flatnonzero(gaps.any(axis=0))
-    matrix = np.hstack([matrix, gaps[:, gappy]])
-    for column in gappy:
-        known = matrix[~gaps[:, column], column]
-        matrix[gaps[:, column], column] = np.median(known) if known.size else 0
-    return matrix, np.append(sources, sources[gappy])
+        values = np.empty(table.shape, order="F")
+        for index, (_, column) in enumerate(pd.DataFrame(table).items()):
+            values[:, index], kinds[index] = _read_column(column)
+    _check_finite(names, np.flatnonzero(np.isinf(values).any(axis=0)))
+    mostly_zero = np.count_nonzero(values) < _SPARSE_BELOW * values.size
+    if mostly_zero and (kinds == "number").all() and not np.isnan(values).any():
+        values = sparse.csr_array(values.astype(float))
+    return Table(values, kinds)
+
+
+def _is_sparse_around_zero(dtype: Any) -> bool:
+    return getattr(dtype, "fill_value", None) == 0
 
 
 def _check_finite(names: Any, infinite: np.ndarray) -> None:
@@ -84,45 +108,33 @@ def plain_text(column: "pd.Series") -> "pd.Series":
     return text.mask(text.isin(["", "nan"]))
 
 
-def _encode_column(column: "pd.Series") -> np.ndarray:
+def _read_column(column: "pd.Series") -> tuple[np.ndarray, str]:
     import pandas as pd
 
     column = column.infer_objects()
     if pd.api.types.infer_dtype(column) in ("date", "datetime"):
         column = pd.to_datetime(column, utc=True)
     if column.dtype.kind in "Mm":
-        return ((column - column.min()) / pd.Timedelta(seconds=1)).to_numpy(float)[:, None]
+        seconds = (column - column.min()) / pd.Timedelta(seconds=1)
+        return seconds.to_numpy(float, na_value=np.nan), "date"
     if column.dtype.kind in "biuf":
-        return column.to_numpy(float, na_value=np.nan)[:, None]
+        return column.to_numpy(float, na_value=np.nan), "number"
     text = plain_text(column)
+    levels, names = pd.factorize(text, sort=True, use_na_sentinel=False)
     if not isinstance(column.dtype, pd.CategoricalDtype):
-        numbers = pd.to_numeric(text, errors="coerce")
-        if numbers.count() >= _NUMERIC_SHARE * text.count():
-            return numbers.to_numpy(float, na_value=np.nan)[:, None]
+        numbers = pd.to_numeric(pd.Series(names), errors="coerce")
+        numbers = numbers.to_numpy(float, na_value=np.nan)[levels]
+        if np.count_nonzero(~np.isnan(numbers)) >= _NUMERIC_SHARE * text.count():
+            return numbers, "number"
         dates = pd.to_datetime(column, format="ISO8601", errors="coerce", utc=True)
         if dates.count() >= _NUMERIC_SHARE * text.count():
-            return _encode_column(dates)
-    return _one_hot(column, text)
-
-
-def _one_hot(column: "pd.Series", text: "pd.Series") -> np.ndarray:
-    """An indicator for each common category, and one for all the rare ones."""
-    from sklearn.preprocessing import OneHotEncoder
-
-    encoder = OneHotEncoder(
-        drop="if_binary",
-        sparse_output=False,
-        min_frequency=_FEWEST_ROWS_A_CATEGORY,
-        max_categories=_MOST_CATEGORIES + 1,
+            return _read_column(dates)
+    if np.count_nonzero(np.bincount(levels) == 1) <= len(column) / 2:
+        return levels, "category"
+    warnings.warn(
+        f"Most rows of the column {column.name!r} hold a text that no other row has, such as "
+        f"{column.iloc[np.bincount(levels)[levels].argmin()]!r}, as in an id. Such a text predicts "
+        "nothing. If these are numbers or dates, convert the column.",
+        stacklevel=5,
     )
-    levels = text.fillna("").to_numpy(object)[:, None]
-    indicators = encoder.fit_transform(levels)
-    rare = encoder.infrequent_categories_[0]
-    if rare is not None and text.fillna("").isin(rare).mean() > 0.5:
-        warnings.warn(
-            f"Most rows of the column {column.name!r} hold a text that is rare in it, such as "
-            f"{column.dropna().iloc[0]!r}, as in an id. Rare texts all count as one category. If "
-            "they are numbers or dates, convert the column.",
-            stacklevel=6,
-        )
-    return indicators
+    return levels, "id"

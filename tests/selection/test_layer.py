@@ -50,6 +50,23 @@ def test_a_second_adapt_reaches_a_compiled_model_but_may_not_change_the_width():
     assert np.array_equal(model.predict(X, verbose=0), X[:, [1, 7]])
 
 
+def test_tolerance_and_subjects_reach_the_search():
+    select = iobox.IOWFI.from_config(iobox.IOWFI(tolerance=0.2).get_config())
+    select.adapt(X, 3 * X[:, 2] + X[:, 5], cv=2, groups=np.arange(600) // 10)
+    assert list(select.indices) == [2]
+    assert list(select.report["rank"][[2, 5]]) == [1, 2]
+    with pytest.raises(ValueError, match="one subject id for each row"):
+        select.adapt(X, Y, groups=[0, 1])
+
+
+def test_a_config_from_before_tolerance_loads():
+    config = {"num_features": None, "lam": 0.5, "switch_point": None, "task": "auto", "seed": 0}
+    config["adapted"] = {"indices": [1], "scores": [-0.5, 0.25], "names": ["a", "b"]}
+    select = iobox.IOWFI.from_config(config)
+    assert array(select(X[:3, :2])).tolist() == X[:3, [1]].tolist()
+    assert (select.selected_names, list(select.scores)) == (["b"], [-0.5, 0.25])
+
+
 def test_misuse():
     with pytest.raises(RuntimeError, match="Call `adapt"):
         keras.Sequential([keras.Input((8,)), iobox.IOWFI()])
@@ -57,6 +74,8 @@ def test_misuse():
         iobox.IOWFI().adapt(pd.DataFrame(X).assign(sex="f"), Y)
     with pytest.raises(ValueError, match="better than chance"):
         iobox.IOWFI().adapt(X, np.random.default_rng(0).permutation(Y))
+    with pytest.warns(UserWarning, match="the 2 selected may be arbitrary"):
+        iobox.IOWFI(2).adapt(X[:100], Y[100:200])
     with pytest.raises(ValueError, match="axis -1"):
         adapted(2)(X[:, :7])
 

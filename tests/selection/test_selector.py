@@ -84,6 +84,11 @@ def test_a_table_as_people_hold_it():
     wanted = ["colour", "flag", "date", "tiny", "typed", "gappy"]
     pd.testing.assert_frame_equal(selector.transform(frame), frame[wanted])
     assert set(selector.scores_.nlargest(6).index) == set(wanted)
+    assert list(selector.report_["read_as"]) == [
+        *("id", "category", "number", "date", "number, by rank"),
+        *["number, with gaps"] * 2,
+        *("constant", "constant", "category", "number", "number"),
+    ]
 
 
 @pytest.mark.parametrize("names", [list("abcdefghijkl"), list(range(12))])
@@ -92,6 +97,25 @@ def test_a_reordered_frame_is_refused(names):
     selector = iobox.IOWFISelector(2).fit(frame, Y)
     with pytest.raises(ValueError, match="same order"):
         selector.transform(frame[names[::-1]])
+
+
+@pytest.mark.parametrize("library", ["polars", "pyarrow"])
+def test_other_libraries_tables_keep_their_names_and_types(library):
+    module = pytest.importorskip(library)
+    days = np.datetime64("2020-01-01") + (30 * X[:200, 0]).astype("timedelta64[D]")
+    columns = {"day": days, "noise": X[:200, 1], "kind": np.where(Y[:200], "u", "v")}
+    columns["flag"] = [None, *(X[1:200, 3] > 0).tolist()]
+    if library == "polars":
+        table = module.DataFrame(columns).cast({"kind": module.Categorical})
+    else:
+        table = module.table(columns | {"kind": module.array(columns["kind"]).dictionary_encode()})
+    selector = iobox.IOWFISelector(keep=["flag"], random_state=0).fit(table, X[:200, 0] + Y[:200])
+    assert selector.transform(table).equals(table.select(["day", "kind", "flag"]))
+    assert list(selector.report_["read_as"]) == ["date", "number", "category", "number, with gaps"]
+    with pytest.raises(ValueError, match="same order"):
+        selector.transform(table.select(list(columns)[::-1]))
+    (layer := iobox.IOWFI(1)).adapt(table.select(["flag", "noise"]), X[:200, 1])
+    assert layer.selected_names == ["noise"]
 
 
 def test_sparse_stays_sparse_and_agrees_with_dense():
@@ -120,24 +144,26 @@ def test_no_signal_selects_nothing_and_all_signal_selects_all():
     assert chosen(X[:, :1], X[:, 0] > 0) == [0]
 
 
-def test_a_seed_repeats_whatever_the_row_order_and_global_state_is_untouched():
+def test_a_seed_repeats_whatever_the_order_and_global_state_is_untouched():
     before, order = np.random.get_state()[1].copy(), np.random.default_rng(0).permutation(600)
     fits = [
         iobox.IOWFISelector(random_state=3).fit(X[rows], Y[rows]) for rows in (order, slice(None))
     ]
-    iobox.IOWFISelector().fit(X, Y)
+    mirrored = iobox.IOWFISelector(random_state=3).fit(X[:, ::-1], Y)
+    assert np.array_equal(mirrored.scores_[::-1], fits[0].scores_)
+    assert np.array_equal(mirrored.ranking_[::-1], fits[0].ranking_)
+    for state in (None, np.random.RandomState(0)):
+        assert iobox.IOWFISelector(1, random_state=state).fit(X[:60], X[:60, 3]).support_[3]
     assert np.array_equal(fits[0].scores_, fits[1].scores_)
     assert np.array_equal(np.random.get_state()[1], before)
 
 
-def test_ties_at_a_fixed_count_go_by_the_seed_not_by_position():
-    x = np.column_stack([np.ones((600, 9)), SUM])
-    picks = {
-        tuple(iobox.IOWFISelector(2, random_state=seed).fit(x, Y).get_support(indices=True))
-        for seed in range(4)
-    }
-    assert {pick[1] for pick in picks} == {9}
-    assert len(picks) > 1
+def test_a_fixed_count_is_filled_even_with_constant_columns():
+    picks = chosen(np.column_stack([np.ones((600, 9)), SUM]), Y, 2)
+    assert len(picks) == 2
+    assert 9 in picks
+    with pytest.warns(UserWarning, match="none is selected"):
+        assert chosen(np.ones((60, 3)), Y[:60]) == []
 
 
 def test_grid_search_set_output_and_pickle():
@@ -163,6 +189,13 @@ def test_grid_search_set_output_and_pickle():
         (X, Y, {"keep": ["age"]}, "'age'"),
         (X, Y, {"groups": [1, 2]}, "list of columns"),
         (X, Y, {"lam": 2}, "lam"),
+        (X, Y, {"tolerance": -0.1}, "tolerance"),
+        (X, Y, {"tolerance": 0.01}, "only one of them"),
+        (X, Y, {"cv": 1}, "`cv` must be an integer of at least 2"),
+        (X, Y, {"cv": []}, "no split"),
+        (X, Y, {"cv": [([0, 1], [600])]}, "row positions below 600"),
+        (X, Y, {"cv": [([0, 1], [1, 2])]}, "row 1 for both"),
+        (X, np.zeros(600, [("event", bool), ("time", float)]), {}, "survival"),
     ],
 )
 def test_bad_input_names_its_cause_and_keeps_the_earlier_fit(x, y, options, message):
