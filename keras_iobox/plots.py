@@ -16,6 +16,8 @@ from keras_iobox._training.results import BoxResult, PruningResult
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_MOST_FEATURES_ON_A_LINEAR_AXIS = 100
+
 
 def _axes(ax: "Axes | None", xlabel: str, ylabel: str) -> "Axes":
     if ax is None:
@@ -138,8 +140,8 @@ def ranked_scores(fitted: Any, *, top: int = 40, ax: "Axes | None" = None) -> "A
     labels = [str(index if names is None else names[index]) for index in order]
     ax.set_xticks(ranks, labels, rotation=90, parse_math=False)
     if posterior is not None:
-        kept = np.append(posterior.probabilities[np.lexsort((~support, -scores))], 0)
-        switches = -np.diff(kept)[: len(order)]
+        points = posterior.draws["switch_point"].ravel()
+        switches = np.bincount(points - 1, minlength=len(order))[: len(order)] / points.size
         options: dict[str, Any] = {
             "color": "grey",
             "alpha": 0.4,
@@ -149,6 +151,30 @@ def ranked_scores(fitted: Any, *, top: int = 40, ax: "Axes | None" = None) -> "A
         ax.set_ylim(
             np.add([scores[order].min(), scores.max()], np.ptp(scores) * np.array([-0.05, 0.05]))
         )
+    ax.legend()
+    return ax
+
+
+def score_by_features(fitted: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """An `IOWFI`'s or `IOWFISelector`'s held-out score by number of features, with its error."""
+    curve = getattr(fitted, "curve_", getattr(fitted, "curve", None))
+    if curve is None:
+        raise ValueError(
+            "Pass a fitted IOWFISelector, or an IOWFI after `adapt`; one that was loaded or made "
+            f"by `from_model` has no curve. Received: {fitted!r}"
+        )
+    ax = _axes(ax, "features", f"held-out {curve.attrs['metric']}")
+    scores, errors = curve["score"], curve["std_error"]
+    ax.plot(curve.index, scores, marker=".")
+    ax.fill_between(
+        curve.index, scores - errors, scores + errors, alpha=0.2, label="standard error"
+    )
+    selected = curve.attrs["selected"]
+    ax.axvline(selected, color="black", linestyle="--", label=f"{selected} selected")
+    if curve.index[-1] > _MOST_FEATURES_ON_A_LINEAR_AXIS:
+        ax.set_xscale("log")
+    else:
+        ax.locator_params(axis="x", integer=True)
     ax.legend()
     return ax
 

@@ -47,3 +47,9 @@ def test_selection_figures():
         assert ax.get_xticklabels()[0].get_text() == "$b_$"
         assert heights(ax) == pytest.approx([1, 0, 0, 0], abs=0.01)
         assert [len(line.get_ydata()) for line in plots.mcmc_trace(fitted).lines] == [200] * 4
+        ax = plots.score_by_features(fitted)
+        assert list(ax.lines[0].get_xdata()) == [1, 2, 3, 4]
+        assert ax.lines[0].get_ydata() == pytest.approx([1] * 4, abs=0.01)
+        assert (ax.lines[1].get_xdata()[0], ax.get_ylabel()) == (1, "held-out AUC")
+    with pytest.raises(ValueError, match="has no curve"):
+        plots.score_by_features(iobox.IOWFI())
