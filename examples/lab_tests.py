@@ -24,6 +24,11 @@ NOT_FEATURES = ["GRADE", "SAMPLE_ID", "CASE_ID", "PROJECT", "PRIMARY_DIAGNOSIS"]
 GAPS = ["", "--", "n/a", "not reported"]
 
 
+def plain_text(column):
+    text = column.fillna("").astype("str").str.normalize("NFKC")
+    return text.str.strip().str.rstrip(".").str.lower()
+
+
 def read(path):
     table = datasets.read_table(path).dropna(how="all")
     if table.empty:
@@ -35,8 +40,11 @@ def read(path):
             f"{path} has no column {missing[0]}. Its first line must name the columns, but it "
             f"begins {list(table.columns[:4])}."
         )
-    table = table.apply(lambda column: column.astype("str").str.strip().str.lower())
+    table = table.apply(plain_text)
     table = table.mask(table.isin(GAPS)).dropna(subset="GRADE")
+    if empty := [name for name in ("GRADE", *FREE) if table[name].isna().all()]:
+        raise SystemExit(f"{path}: the column {empty[0]} is empty, but it is needed. Fill it in.")
+    table = table.dropna(axis="columns", how="all")
     if others := set(table["GRADE"]) - {"lgg", "gbm"}:
         raise SystemExit(f"{path}: a grade must be LGG or GBM, but there is {sorted(others)[0]!r}.")
     text = table["AGE_AT_DIAGNOSIS"]
