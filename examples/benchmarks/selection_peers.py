@@ -51,11 +51,11 @@ def extra_trees(x, y, seed, features):
     return _against_shuffled(lambda table: trees.fit(table, y).feature_importances_, x, seed)
 
 
-def boruta(x, y, seed, depth, jobs=1):
+def boruta(x, y, seed, depth):
     from boruta import BorutaPy
 
     kind = ensemble.RandomForestRegressor if is_regression(y) else ensemble.RandomForestClassifier
-    model = kind(max_depth=depth, max_features="sqrt", n_jobs=jobs)
+    model = kind(max_depth=depth, max_features="sqrt")
     fitted = BorutaPy(model, 100, max_iter=30, random_state=seed).fit(x, y)
     importance = np.nan_to_num(np.nanmean(fitted.importance_history_, axis=0))
     return importance - fitted.ranking_, fitted.support_

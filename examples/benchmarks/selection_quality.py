@@ -4,6 +4,7 @@ Selection sees training rows only. A peer's setting is the best of its list on a
 rows. With automatic k, it is the best by true F1 on the first seed, and the peer also gets the
 better of its own rule and a two-means cut of its scores; mRMR, which has no rule, is told k.
 The peers take hours, so their results are kept in `output/`; empty it to measure again.
+`--ours-only` and `--peers-only` run one side.
 """
 
 import sys
@@ -72,13 +73,24 @@ def our_f1(name, seed):
     return problems.f1(our_columns(x, y, seed), truth)
 
 
+def colon_against_the_f_test(splits=50):
+    """Five splits of 62 rows tell little, so take many."""
+    scores = []
+    for seed in range(splits):
+        x, _, y, _ = parts = problems.real("colon", seed)
+        chosen = our_columns(x, y, seed, 50), top(PEERS["F-test"][0](x, y, seed, None)[0], 50)
+        scores.append([problems.held_out_score(columns, *parts, seed) for columns in chosen])
+    print("colon, {} splits: IOW-FI {:.3f}, F-test {:.3f}".format(splits, *np.mean(scores, axis=0)))
+
+
 def selects_from_shuffled(name, seed):
     x, y, _ = problems.planted(name, seed)
     return len(our_columns(x, np.random.default_rng(seed).permutation(y), seed)) > 0
 
 
 def table(title, names, ours, theirs):
-    rows = {peer: [theirs(peer, name) for name in names] for peer in PEERS}
+    peers = () if "--ours-only" in sys.argv else PEERS
+    rows = {peer: [theirs(peer, name) for name in names] for peer in peers}
     if "--peers-only" not in sys.argv:
         rows["IOW-FI"] = [np.mean([ours(name, seed) for seed in SEEDS]) for name in names]
     found = pd.DataFrame(rows, list(names)).T
@@ -92,6 +104,7 @@ def main():
     table("Held-out accuracy at a fixed k", problems.REAL, our_accuracy, accuracy)
     table("F1 with automatic k", ["madelon", *problems.PLANTED], our_f1, peer_f1)
     if "--peers-only" not in sys.argv:
+        colon_against_the_f_test()
         for name in ("madelon", "four XOR pairs", "Friedman"):
             wrong = sum(selects_from_shuffled(name, seed) for seed in range(10))
             print(f"Shuffled labels, {name}: nothing selected in {10 - wrong} runs of 10")
