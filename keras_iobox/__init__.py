@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from keras_iobox import plots
 from keras_iobox._compress.compress import compress
 from keras_iobox._compress.result import BudgetError, Compression
+from keras_iobox._device.aware import quantize_aware
 from keras_iobox._files.compact import load_compact, save_compact
 from keras_iobox._graph.flow import Flow
 from keras_iobox._graph.rules import register_rule
@@ -48,6 +49,7 @@ __all__ = [
     "load_compact",
     "plots",
     "prune_units",
+    "quantize_aware",
     "register_rule",
     "remove_dead_units",
     "save_compact",

@@ -1,0 +1,1 @@
+"""Models that compute in 8-bit integers, and the files that phones and microcontrollers run."""

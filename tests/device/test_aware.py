@@ -1,0 +1,180 @@
+import keras
+import numpy as np
+import pytest
+from helpers import array, assert_same_weights, blobs, distinct, fit, mlp, once, predict
+from keras import layers
+
+import keras_iobox as iobox
+from keras_iobox._device.layers import RoundActivations, RoundWeights
+from keras_iobox._graph.layers import parts
+
+
+def error(found, expected):
+    return np.sqrt(np.mean((found - expected) ** 2) / expected.var(axis=0).mean())
+
+
+def inner(aware, name):
+    return next(own for own in parts(aware) if own.name == name and hasattr(own, "kernel"))
+
+
+def wrapped(kernel, bias, normalization=None, bits=8):
+    layer = RoundWeights(layers.Dense(len(bias)), normalization, bits)
+    layer.build((None, len(kernel)))
+    layer.layer.set_weights([np.array(kernel), np.array(bias)])
+    return layer
+
+
+def test_weights_are_rounded_by_channel_with_the_normalization_folded_in():
+    normalization = layers.BatchNormalization(epsilon=0)
+    layer = wrapped([[0.7, -0.14], [0.26, 0.05]], [1.0, 0.0], normalization, bits=4)
+    normalization.set_weights(np.array([[4, -1], [0.5, 0.1], [0.9, 0], [4, 1]]))
+    levels, steps, bias_levels = map(array, layer.integers(0.01))
+    assert levels.tolist()[0] == [7, 7]
+    assert levels[1, 0] == 3
+    assert steps == pytest.approx([0.2, 0.02])
+    assert bias_levels.tolist() == [350, 500]
+
+
+def test_a_kernel_on_a_grid_keeps_its_levels():
+    levels, steps, _ = wrapped([[0.3, -0.1], [0.5, 0.0]], [0.0, 0.0]).integers(1.0)
+    assert array(levels).tolist() == [[3, -1], [5, 0]]
+    assert array(steps) == pytest.approx([0.1, 0.1])
+
+
+def test_activations_are_rounded_to_a_range_that_follows_training():
+    layer = RoundActivations(lowest=-2.0)
+    x = np.array([[-5.0, 0.014, 0.016, 10.0]], "float32")
+    layer.build(x.shape)
+    layer.range.assign([-1.0, 1.55])
+    assert array(layer(x)[0])[0] == pytest.approx([-1, 0.01, 0.02, 1.55], abs=1e-6)
+    assert array(layer(x, training=True)[1]) == pytest.approx([-1.4, 2.395])
+    assert array(layer(3 * x, training=True)[1])[0] == -2
+
+
+def test_every_kind_of_layer_is_quantized_trained_and_saved(network, images, tmp_path, capsys):
+    network.compile(keras.optimizers.SGD(0.2), {"head": "mse"}, jit_compile=False)
+    before = network.get_weights()
+    aware = iobox.quantize_aware(network, images)
+    images = images[:48]  # As many as calibrate, since JAX compiles each operation for each shape.
+    expected = predict(network, images)
+    assert capsys.readouterr().out == f"{network.name}: 8 layers with 8-bit weights\n"
+    assert float(aware.optimizer.learning_rate) == pytest.approx(0.02)
+    outputs = predict(aware, images)
+    assert 0 < error(outputs, expected) < 0.15
+    assert distinct(outputs) < outputs.size * 0.8
+
+    untrained = [array(weight) for weight in aware.trainable_weights]
+    losses = aware.fit(images, expected + 1, batch_size=24, epochs=3, verbose=0).history["loss"]
+    assert losses[-1] < losses[0] * 0.7
+    for old, weight in zip(untrained, aware.trainable_weights, strict=True):
+        assert (old != array(weight)).any(), weight.path
+    assert_same_weights(network.get_weights(), before)
+
+    aware.save(tmp_path / "aware.keras")
+    loaded = keras.saving.load_model(tmp_path / "aware.keras")
+    assert np.array_equal(predict(loaded, images), predict(aware, images))
+    assert len(loaded.trainable_weights) == len(untrained)
+
+
+def test_only_an_untrained_normalization_takes_batch_statistics():
+    x, _ = blobs()
+    stack = [layers.Dense(4), layers.BatchNormalization(), layers.Dense(4)]
+    model = keras.Sequential([keras.Input((12,)), *stack, last := layers.BatchNormalization()])
+    last.moving_mean.assign(np.ones(4))
+    aware = iobox.quantize_aware(model, x, verbose=0)
+    aware(x, training=True)
+    new, trained = (own for own in parts(aware) if isinstance(own, layers.BatchNormalization))
+    assert array(new.moving_mean).all()
+    assert array(trained.moving_mean).tolist() == [1] * 4
+
+
+def test_zeros_and_shared_values_are_made_and_kept():
+    model = mlp()
+    fit(model, iobox.PruneWeights(0.5, layers="first", verbose=0))
+    aware = iobox.quantize_aware(model, blobs(), weight_bits=4, verbose=0)
+    cluster = iobox.ClusterAfter(4, layers=["first", "second"], start_from_epoch=1, verbose=0)
+    assert fit(aware, cluster).history["accuracy"][-1] > 0.9
+    pruned = array(model.get_layer("first").kernel) == 0
+    assert pruned.mean() == 0.5
+    assert not array(inner(aware, "first").kernel)[pruned].any()
+    assert distinct(inner(aware, "second").kernel) == 4
+
+
+@once
+def test_uneven_channels_are_evened_out_through_a_gate(images):
+    stack = [layers.Conv2D(8, 1, activation="hard_silu"), layers.DepthwiseConv2D(3)]
+    model = keras.Sequential([keras.Input((6, 6, 3)), *stack])
+    weights = model.get_weights()
+    weights[0][..., 0] *= 1000
+    weights[2][:, :, 0] /= 1000
+    model.set_weights(weights)
+    aware = iobox.quantize_aware(model, images, verbose=0)
+    assert error(predict(aware, images), predict(model, images)) < 0.1
+
+
+@once
+def test_what_stays_in_float_is_listed(capsys):
+    stack = [layers.Dense(8, name="in"), layers.LayerNormalization(name="norm")]
+    model = keras.Sequential([keras.Input((12,)), *stack, layers.Dense(4, name="out")])
+    x, _ = blobs()
+    aware = iobox.quantize_aware(model, x, layers=["in", "norm"])
+    printed = capsys.readouterr().out
+    assert "skipped norm: this LayerNormalization has no int8 form" in printed
+    assert "skipped out: `layers` leaves it out" in printed
+    assert distinct(predict(aware, x)) > 256
+
+
+class Subclassed(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.dense = layers.Dense(8)
+
+    def call(self, x):
+        return keras.ops.tanh(self.dense(x))
+
+
+class OwnStep(Subclassed):
+    def train_step(self, *arguments):
+        return super().train_step(*arguments)
+
+
+class Forgetful(keras.Layer):
+    def __init__(self, factor=1, **kwargs):
+        super().__init__(**kwargs)
+        self.factor = factor
+
+    def build(self, shape):
+        self.scale = self.add_weight(shape=(), initializer="ones")
+
+    def call(self, x):
+        return x * self.scale * self.factor
+
+    def get_config(self):
+        return {"name": self.name}
+
+
+@once
+def test_a_subclassed_model_is_followed():
+    x, _ = blobs()
+    expected = predict(model := Subclassed(), x)
+    found = predict(iobox.quantize_aware(model, x, verbose=0), x)
+    assert error(found, expected) < 0.05
+    assert found * 128 == pytest.approx(np.rint(found * 128), abs=1e-4)
+
+
+@once
+def test_what_cannot_be_done_is_refused():
+    x, _ = blobs()
+    (own_step := OwnStep())(x)
+    forgetful = keras.Sequential([keras.Input((12,)), layers.Dense(2), Forgetful(3)])
+    for model, data, options, message in [
+        (mlp(), x, {"weight_bits": 1}, "`weight_bits` must be one of"),
+        (mlp(), x, {"layers": "frist"}, "not a layer"),
+        (mlp(), x, {"layers": lambda layer: False}, "No layer with weights"),
+        (mlp(), x[:, :5], {}, "`data` does not fit"),
+        (iobox.quantize_aware(mlp(), x), x, {}, "already"),
+        (own_step, x, {}, "its own `train_step`"),
+        (forgetful, x, {}, "gives other outputs"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            iobox.quantize_aware(model, data, **options)
