@@ -6,6 +6,7 @@ from keras_iobox import plots
 from keras_iobox._compress.compress import compress
 from keras_iobox._compress.result import BudgetError, Compression
 from keras_iobox._device.aware import quantize_aware
+from keras_iobox._device.export import Export, export
 from keras_iobox._files.compact import load_compact, save_compact
 from keras_iobox._graph.flow import Flow
 from keras_iobox._graph.rules import register_rule
@@ -32,6 +33,7 @@ __all__ = [
     "BudgetError",
     "ClusterAfter",
     "Compression",
+    "Export",
     "Flow",
     "Genetic",
     "IOWFISelector",
@@ -46,6 +48,7 @@ __all__ = [
     "cluster_weights",
     "compare",
     "compress",
+    "export",
     "load_compact",
     "plots",
     "prune_units",

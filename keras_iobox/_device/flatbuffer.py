@@ -1,0 +1,183 @@
+"""Reading and editing a `.tflite` file."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+# The kernel's and the bias's place among the inputs, and the kernel's axis of output channels.
+_WEIGHTED = {
+    "CONV_2D": (1, 2, 0),
+    "DEPTHWISE_CONV_2D": (1, 2, 3),
+    "FULLY_CONNECTED": (1, 2, 0),
+    "TRANSPOSE_CONV": (1, 3, 0),
+}
+_INPUT_OF = {"TRANSPOSE_CONV": 2}
+_LABEL_UNIT = 2.0**-10
+_BYTES = {"INT8": 1, "UINT8": 1, "BOOL": 1, "INT16": 2, "FLOAT16": 2, "INT64": 8, "FLOAT64": 8}
+
+
+class File:
+    """A parsed file. `graph` is its main subgraph, in the classes of LiteRT's schema."""
+
+    def __init__(self, content: bytes) -> None:
+        from ai_edge_litert.tools import flatbuffer_utils
+
+        self._utils = flatbuffer_utils
+        self.model = flatbuffer_utils.read_model_from_bytearray(bytearray(content))
+        self.graph = self.model.subgraphs[0]
+
+    def kind(self, operator: Any) -> str:
+        return self._utils.opcode_to_name(self.model, operator.opcodeIndex)
+
+    def dtype(self, tensor: Any) -> str:
+        return self._utils.type_to_name(tensor.type)
+
+    def content(self) -> bytes:
+        return bytes(self._utils.convert_object_to_bytearray(self.model))
+
+
+def label(index: int) -> float:
+    """A step by which kernel number `index` can be found again."""
+    return (index + 1) * _LABEL_UNIT
+
+
+def set_kernel_steps(content: bytes, kernel_steps: list[np.ndarray]) -> bytes:
+    """Replace each kernel's `label` by its steps. Its bias's are those times the input's step."""
+    file = File(content)
+    tensors, missing = file.graph.tensors, set(range(len(kernel_steps)))
+    for operator in file.graph.operators:
+        kind = file.kind(operator)
+        if kind not in _WEIGHTED:
+            continue
+        kernel_at, bias_at, axis = _WEIGHTED[kind]
+        kernel, inputs = (tensors[operator.inputs[i]] for i in (kernel_at, _INPUT_OF.get(kind, 0)))
+        if file.dtype(kernel) != "INT8" or file.dtype(inputs) != "INT8":
+            continue
+        labels = np.asarray(kernel.quantization.scale) / _LABEL_UNIT - 1
+        index = round(labels[0])
+        if index not in missing or not np.allclose(labels, index, rtol=0, atol=1e-2):
+            continue
+        missing.remove(index)
+        _set_steps(kernel, kernel_steps[index], axis)
+        if len(operator.inputs) > bias_at and operator.inputs[bias_at] >= 0:
+            bias_steps = kernel_steps[index] * inputs.quantization.scale[0]
+            _set_steps(tensors[operator.inputs[bias_at]], bias_steps, 0)
+    if missing:
+        raise ValueError(f"the converter made no int8 operation of kernel number {min(missing)}")
+    return file.content()
+
+
+def _set_steps(tensor: Any, steps: np.ndarray, axis: int) -> None:
+    steps = steps if np.ptp(steps) else steps[:1]  # Each entry takes twelve bytes.
+    tensor.quantization.scale = steps.astype(np.float32)
+    tensor.quantization.zeroPoint = np.zeros(len(steps), np.int64)
+    tensor.quantization.quantizedDimension = axis if len(steps) > 1 else 0
+
+
+def without_fences(content: bytes) -> bytes:
+    """The file in which what read `atan2(x, x)` reads x. No model has a use for that."""
+    file = File(content)
+    sources = {}
+    for operator in [own for own in file.graph.operators if file.kind(own) == "ATAN2"]:
+        if operator.inputs[0] == operator.inputs[1]:
+            sources[operator.outputs[0]] = operator.inputs[0]
+            file.graph.operators.remove(operator)
+    for operator in file.graph.operators:
+        operator.inputs = [sources.get(index, index) for index in operator.inputs]
+    file.graph.outputs = [sources.get(index, index) for index in file.graph.outputs]
+    return file.content()
+
+
+def for_a_device(content: bytes) -> bytes:
+    """The file with int8 inputs and outputs where it computes on those, and with no inner names."""
+    file = File(content)
+    graph = file.graph
+    inputs, outputs = list(graph.inputs), list(graph.outputs)
+    read = [index for operator in graph.operators for index in operator.inputs]
+    for operator in list(graph.operators):
+        kind, source, result = file.kind(operator), operator.inputs[0], operator.outputs[0]
+        if kind == "QUANTIZE" and source in inputs and [*read, *outputs].count(source) == 1:
+            inputs[inputs.index(source)] = result
+        elif kind == "DEQUANTIZE" and result in outputs and result not in read:
+            outputs = [source if index == result else index for index in outputs]
+        else:
+            continue
+        graph.operators.remove(operator)
+    graph.inputs, graph.outputs = inputs, outputs
+    return _tidied(file, lambda index: None)
+
+
+def with_short_names(content: bytes) -> bytes:
+    """The file with a number as the name of each inner tensor. tf2onnx tells them apart by name."""
+    return _tidied(File(content), lambda index: f"t{index}")
+
+
+def _tidied(file: File, name: Callable[[int], str | None]) -> bytes:
+    """Without what a runtime does not read. The converter's names can take a tenth of a file."""
+    graph = file.graph
+    _drop_unused_tensors(graph)
+    _drop_unused_buffers_and_codes(file.model)
+    for index, tensor in enumerate(graph.tensors):
+        tensor.name = name(index)
+        if tensor.quantization is not None:
+            tensor.quantization.min = tensor.quantization.max = None
+    for role, indices in (("input", graph.inputs), ("output", graph.outputs)):
+        for number, index in enumerate(indices):
+            graph.tensors[index].name = f"{role}_{number}"
+    file.model.signatureDefs = None
+    return file.content()
+
+
+def _drop_unused_tensors(graph: Any) -> None:
+    holders = [graph, *graph.operators]
+    used = sorted({int(i) for holder in holders for i in (*holder.inputs, *holder.outputs)} - {-1})
+    numbers = {old: new for new, old in enumerate(used)} | {-1: -1}
+    graph.tensors = [graph.tensors[index] for index in used]
+    for holder in holders:
+        holder.inputs = [numbers[index] for index in holder.inputs]
+        holder.outputs = [numbers[index] for index in holder.outputs]
+
+
+def _drop_unused_buffers_and_codes(model: Any) -> None:
+    """A microcontroller's firmware is built with the kernels that a file's codes list."""
+    tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
+    used = {holder.buffer for holder in (*tensors, *(model.metadata or ()))}
+    for index in set(range(len(model.buffers))) - used:
+        model.buffers[index].data = None
+    operators = [operator for graph in model.subgraphs for operator in graph.operators or ()]
+    codes = sorted({operator.opcodeIndex for operator in operators})
+    model.operatorCodes = [model.operatorCodes[index] for index in codes]
+    for operator in operators:
+        operator.opcodeIndex = codes.index(operator.opcodeIndex)
+
+
+def float_operations(content: bytes) -> tuple[str, ...]:
+    """The type of each operation that computes in floating point, in running order."""
+    file = File(content)
+    found = []
+    for graph in file.model.subgraphs:
+        for operator in graph.operators or ():
+            dtypes = [file.dtype(graph.tensors[index]) for index in operator.outputs]
+            if "FLOAT32" in dtypes and file.kind(operator) != "DEQUANTIZE":
+                found.append(file.kind(operator))
+    return tuple(found)
+
+
+def peak_activation_bytes(content: bytes) -> int:
+    """The most bytes that the tensors in use take at any one operation."""
+    file = File(content)
+    graph = file.graph
+    first = dict.fromkeys(graph.inputs, 0)
+    last: dict[int, int] = {}
+    for time, operator in enumerate(graph.operators):
+        first |= dict.fromkeys(operator.outputs, time)
+        last |= dict.fromkeys([*operator.inputs, *operator.outputs], time)
+    last |= dict.fromkeys(graph.outputs, len(graph.operators))
+    in_use = np.zeros(len(graph.operators) + 1, int)
+    for index, start in first.items():
+        tensor = graph.tensors[index]
+        numbers = 1 if tensor.shape is None else math.prod(map(int, tensor.shape))
+        in_use[start : last.get(index, 0) + 1] += numbers * _BYTES.get(file.dtype(tensor), 4)
+    return int(in_use.max())

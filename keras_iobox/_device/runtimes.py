@@ -1,0 +1,172 @@
+"""The two runtimes: making a file for each from the converter's, and running it."""
+
+import importlib.util
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, ClassVar
+
+import numpy as np
+
+from keras_iobox._device import flatbuffer
+from keras_iobox._files.storage import scratch_folder
+
+# A model's inputs for one example: flat, each with a batch axis of length one.
+Example = list[np.ndarray]
+
+_OPSET = 17  # Steps for each channel need 13.
+_INT8 = np.iinfo(np.int8)
+
+
+class Runtime:
+    """A file that is open in its runtime, on one thread. A call takes and gives real numbers."""
+
+    modules: ClassVar[tuple[str, ...]]
+
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+
+    @staticmethod
+    def file_from(converted: bytes) -> bytes:
+        """The file to ship, from a `.tflite` with float inputs and outputs."""
+        raise NotImplementedError
+
+    def __call__(self, example: Example) -> list[np.ndarray]:
+        raise NotImplementedError
+
+    def repeat(self) -> None:
+        """Run the last example again, with no conversion of its inputs and outputs."""
+        raise NotImplementedError
+
+    @classmethod
+    def check_installed(cls) -> None:
+        if missing := [name for name in cls.modules if importlib.util.find_spec(name) is None]:
+            raise ImportError(
+                f"`export` needs {' and '.join(missing)} for this format. "
+                'Run `pip install "keras-iobox[export]"`.'
+            )
+
+
+class LiteRT(Runtime):
+    """With `keep_tensors`, the plain kernels run, and `activations` can be read after a call."""
+
+    modules = ("ai_edge_litert", "cloudpickle")
+
+    def __init__(self, content: bytes, keep_tensors: bool = False) -> None:
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+        super().__init__(content)
+        plain = {
+            "experimental_preserve_all_tensors": True,
+            "experimental_op_resolver_type": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+        }
+        options = plain if keep_tensors else {}
+        self._interpreter = Interpreter(model_content=content, num_threads=1, **options)
+        self._interpreter.allocate_tensors()
+        self._inputs = self._interpreter.get_input_details()
+        self._outputs = self._interpreter.get_output_details()
+
+    @staticmethod
+    def file_from(converted: bytes) -> bytes:
+        return flatbuffer.for_a_device(converted)
+
+    def __call__(self, example: Example) -> list[np.ndarray]:
+        for tensor, values in zip(self._inputs, example, strict=True):
+            step, zero_point = tensor["quantization"]
+            if step:
+                values = np.clip(np.rint(values / step) + zero_point, _INT8.min, _INT8.max)
+            self._interpreter.set_tensor(tensor["index"], values.astype(tensor["dtype"]))
+        self.repeat()
+        return [self._read(tensor) for tensor in self._outputs]
+
+    def repeat(self) -> None:
+        self._interpreter.invoke()
+
+    def activations(self) -> list[tuple[float, np.ndarray]]:
+        """The step and the real values of each int8 tensor that has one step."""
+        tensors = self._interpreter.get_tensor_details()
+        rounded = (own for own in tensors if own["dtype"] == np.int8 and own["quantization"][0])
+        return [(tensor["quantization"][0], self._read(tensor)) for tensor in rounded]
+
+    def _read(self, tensor: dict[str, Any]) -> np.ndarray:
+        values = self._interpreter.get_tensor(tensor["index"])
+        step, zero_point = tensor["quantization"]
+        return (values.astype(np.float32) - zero_point) * np.float32(step) if step else values
+
+
+class Onnx(Runtime):
+    modules = (*LiteRT.modules, "onnxruntime", "tf2onnx")
+
+    def __init__(self, content: bytes) -> None:
+        import onnxruntime
+
+        super().__init__(content)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 3  # Errors only.
+        self._session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        self._names = [tensor.name for tensor in self._session.get_inputs()]
+
+    @staticmethod
+    def file_from(converted: bytes) -> bytes:
+        import tf2onnx
+
+        with scratch_folder() as folder, quietly():
+            path = folder / "model.tflite"
+            path.write_bytes(flatbuffer.with_short_names(converted))
+            model, _ = tf2onnx.convert.from_tflite(str(path), opset=_OPSET)
+        if unknown := {node.op_type for node in model.graph.node if node.op_type[:4] == "TFL_"}:
+            raise ValueError(
+                f"tf2onnx has no ONNX form of {sorted(unknown)}. Export to `.tflite`, or replace "
+                "the layers that use these."
+            )
+        model.graph.doc_string = ""  # It holds the scratch file's path.
+        _make_activations_unsigned(model.graph)
+        return model.SerializeToString()
+
+    def __call__(self, example: Example) -> list[np.ndarray]:
+        self._feed = dict(zip(self._names, example, strict=True))
+        return self._session.run(None, self._feed)
+
+    def repeat(self) -> None:
+        self._session.run(None, self._feed)
+
+
+RUNTIMES: dict[str, type[Runtime]] = {".tflite": LiteRT, ".onnx": Onnx}
+
+
+def _make_activations_unsigned(graph: Any) -> None:
+    """The same levels as uint8. On x86, ONNX Runtime runs most int8 activations in float."""
+    from onnx import numpy_helper
+
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    unsigned = {}
+    activations: set[str] = set()
+    for node in graph.node:
+        has_levels = node.op_type == "QuantizeLinear" or activations.intersection(node.input)
+        if has_levels and node.op_type not in ("DequantizeLinear", "Shape"):
+            activations.update(node.output)
+        if has_levels and node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            zero_point = numpy_helper.to_array(constants[node.input[2]]).astype(int) - _INT8.min
+            node.input[2] += "_unsigned"
+            unsigned[node.input[2]] = zero_point.astype(np.uint8)
+    read = {name for node in graph.node for name in node.input}
+    for name in constants.keys() - read:
+        graph.initializer.remove(constants[name])
+    graph.initializer.extend(numpy_helper.from_array(unsigned[name], name) for name in unsigned)
+    graph.ClearField("value_info")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The converters log their progress and deprecations, on which a user cannot act."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
