@@ -1,6 +1,7 @@
 """Lowering the error of a quantization-aware copy of a float model, with no training."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -171,24 +172,26 @@ def round_kernels(aware: keras.Model, batches: list[Batch]) -> None:
 
     With x the float inputs, the bias gains mean(W x - rounded(W) x) for each output channel.
     """
-    moments: dict[RoundWeights, Moments] = defaultdict(Moments)
-    means: dict[RoundWeights, list[np.ndarray]] = defaultdict(list)
-    input_steps = {}
     geometries = {own: _geometry(own) for own in aware.layers if isinstance(own, RoundWeights)}
+    moments = {layer: Moments() for layer in geometries if _takes_feedback(layer)}
+    means: dict[RoundWeights, list[np.ndarray]] = defaultdict(list)
+    calls, input_steps = [], {}
 
     def watch(layer: RoundWeights, call: Callable[..., Any], x: Any, limits: Any, **kw: Any) -> Any:
-        geometry, input_steps[layer] = geometries[layer], step_of(limits)
-        means[layer].append(to_numpy(keras.ops.mean(x, axis=0, keepdims=True)))
-        rows = np.prod(geometry.kernel.shape[:-1])
-        if geometry.is_matrix and 1 < rows <= _WIDEST_GRAM and not _shares_values(layer):
-            patches = geometry.patches(x, _GRAM_ROWS // len(batches) + 1, len(means[layer]))
-            moments[layer].add(patches.reshape(len(patches), 1, -1))
+        calls.append((layer, x))
+        input_steps[layer] = step_of(limits)
         return call(x, limits, **kw)
 
-    taps = (on_call(layer, functools.partial(watch, layer)) for layer in geometries)
-    with inference(), in_float(aware), together(taps):
-        for batch in batches:
+    for seed, batch in enumerate(batches):
+        taps = (on_call(layer, functools.partial(watch, layer)) for layer in geometries)
+        with inference(), in_float(aware), together(taps):
             infer(aware, batch)
+        while calls:
+            layer, x = calls.pop()
+            means[layer].append(to_numpy(x).mean(axis=0, keepdims=True))
+            if layer in moments:
+                patches = geometries[layer].patches(x, _GRAM_ROWS // len(batches) + 1, seed)
+                moments[layer].add(patches.reshape(len(patches), 1, -1))
     for layer in geometries:
         kernel, bias = layer.layer.kernel, layer.layer.bias
         before = to_numpy(kernel)
@@ -203,6 +206,12 @@ def round_kernels(aware: keras.Model, batches: list[Batch]) -> None:
         shifts = [to_numpy(layer.apply(to_tensors(mean), error, zeros)) for mean in means[layer]]
         shift = np.concatenate([own.reshape(-1, own.shape[-1]) for own in shifts]).mean(axis=0)
         bias.assign(to_numpy(bias) + shift)
+
+
+def _takes_feedback(layer: RoundWeights) -> bool:
+    geometry = _geometry(layer)
+    rows = math.prod(geometry.kernel.shape[:-1])
+    return geometry.is_matrix and 1 < rows <= _WIDEST_GRAM and not _shares_values(layer)
 
 
 def _levels_with_feedback(exact: np.ndarray, gram: np.ndarray) -> np.ndarray:

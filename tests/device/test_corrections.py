@@ -10,8 +10,6 @@ from keras_iobox._device import corrections
 from keras_iobox._device.aware import unrounded_copy
 from keras_iobox._device.ranges import channel_ranges, in_float, rounders, set_ranges
 
-pytestmark = once
-
 
 def calibrated(model, x, bits=8):
     aware = unrounded_copy(model, Batch(x), bits).model
@@ -19,6 +17,7 @@ def calibrated(model, x, bits=8):
     return aware
 
 
+@once
 def test_evening_out_leaves_the_float_outputs(network, images):
     network.weights[0].assign(array(network.weights[0]) * [30, 1, 1, 1])
     depthwise = next(own for own in network.layers if isinstance(own, layers.DepthwiseConv2D))
@@ -31,7 +30,9 @@ def test_evening_out_leaves_the_float_outputs(network, images):
         assert predict(aware, images) == pytest.approx(predict(network, images), abs=1e-3)
 
 
-@pytest.mark.parametrize("layer", [layers.Conv1D(8, 4), layers.DepthwiseConv1D(4)])
+@pytest.mark.parametrize(
+    "layer", [layers.Conv1D(8, 4), pytest.param(layers.DepthwiseConv1D(4), marks=once)]
+)
 def test_rounded_kernels_err_less_than_the_nearest_levels(layer):
     """The channels of the inputs go together, which feedback needs, and have a mean."""
     rng = np.random.default_rng(0)
@@ -44,6 +45,7 @@ def test_rounded_kernels_err_less_than_the_nearest_levels(layer):
     assert np.abs(after.mean(axis=0)).max() < np.abs(before.mean(axis=0)).max() / 4
 
 
+@once
 def test_feedback_makes_up_for_errors_along_the_inputs():
     exact = np.random.default_rng(0).uniform(-127, 127, (32, 16)).astype("float32")
     gram = np.ones((32, 32), "float32") + np.eye(32, dtype="float32") / 1000
@@ -52,6 +54,7 @@ def test_feedback_makes_up_for_errors_along_the_inputs():
     assert corrected < plain / 2
 
 
+@once
 def test_a_range_leaves_out_a_rare_outlier():
     x = np.random.default_rng(0).uniform(0, 1, (1000, 500)).astype("float32")
     x[0, 0] = 10
@@ -63,6 +66,7 @@ def test_a_range_leaves_out_a_rare_outlier():
     assert array(rounders(aware)[0].range) == pytest.approx([0, 6])
 
 
+@once
 def test_shared_values_are_left_as_they_are(uneven):
     model, x = uneven("relu")
     aware = calibrated(iobox.cluster_weights(model, 4, data=x, verbose=0), x)
