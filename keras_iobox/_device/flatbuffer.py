@@ -109,6 +109,14 @@ def for_a_device(content: bytes) -> bytes:
     return _tidied(file, lambda index: None)
 
 
+def with_activations_as_outputs(content: bytes) -> bytes:
+    """The file with each int8 result as an output, since XNNPACK lets nothing else be read."""
+    file = File(content)
+    results = (int(index) for operator in file.graph.operators for index in operator.outputs)
+    file.graph.outputs = [i for i in results if file.dtype(file.graph.tensors[i]) == "INT8"]
+    return file.content()
+
+
 def with_short_names(content: bytes) -> bytes:
     """The file with a number as the name of each inner tensor. tf2onnx tells them apart by name."""
     return _tidied(File(content), lambda index: f"t{index}")

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_iobox._data import Batch, to_numpy, to_tensors
+from keras_iobox._device import flatbuffer
 from keras_iobox._device.layers import step_of
 from keras_iobox._device.ranges import infer, rounders
 from keras_iobox._device.runtimes import Example, LiteRT, Runtime
@@ -101,13 +102,10 @@ def first_departure(aware: keras.Model, converted: bytes, batch: Batch) -> tuple
     taps = (on_call(layer, functools.partial(watch, layer.name)) for layer in rounders(aware))
     with inference(), together(taps):
         infer(aware, batch)
-    runtime, rows = LiteRT(converted, keep_tensors=True), []
-    for example in as_examples(aware, [batch])[:_TRACED_ROWS]:
-        runtime(example)
-        rows.append(runtime.activations())
-    in_file = [
-        (own[0][0], np.stack([a.ravel() for _, a in own])) for own in zip(*rows, strict=True)
-    ]
+    runtime = LiteRT(flatbuffer.with_activations_as_outputs(converted))
+    rows = [runtime(example) for example in as_examples(aware, [batch])[:_TRACED_ROWS]]
+    tables = [np.stack([row.ravel() for row in own]) for own in zip(*rows, strict=True)]
+    in_file = list(zip(runtime.output_steps, tables, strict=True))
     errors: dict[str, float] = {}
     for name, step, tensor in seen:
         expected = tensor.reshape(len(tensor), -1)

@@ -50,20 +50,13 @@ class Runtime:
 
 
 class LiteRT(Runtime):
-    """With `keep_tensors`, the plain kernels run, and `activations` can be read after a call."""
-
     modules = ("ai_edge_litert", "cloudpickle")
 
-    def __init__(self, content: bytes, keep_tensors: bool = False) -> None:
-        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+    def __init__(self, content: bytes) -> None:
+        from ai_edge_litert.interpreter import Interpreter
 
         super().__init__(content)
-        plain = {
-            "experimental_preserve_all_tensors": True,
-            "experimental_op_resolver_type": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-        }
-        options = plain if keep_tensors else {}
-        self._interpreter = Interpreter(model_content=content, num_threads=1, **options)
+        self._interpreter = Interpreter(model_content=content, num_threads=1)
         self._interpreter.allocate_tensors()
         self._inputs = self._interpreter.get_input_details()
         self._outputs = self._interpreter.get_output_details()
@@ -84,11 +77,10 @@ class LiteRT(Runtime):
     def repeat(self) -> None:
         self._interpreter.invoke()
 
-    def activations(self) -> list[tuple[float, np.ndarray]]:
-        """The step and the real values of each int8 tensor that has one step."""
-        tensors = self._interpreter.get_tensor_details()
-        rounded = (own for own in tensors if own["dtype"] == np.int8 and own["quantization"][0])
-        return [(tensor["quantization"][0], self._read(tensor)) for tensor in rounded]
+    @property
+    def output_steps(self) -> list[float]:
+        """Zero for an output that is not rounded."""
+        return [tensor["quantization"][0] for tensor in self._outputs]
 
     def _read(self, tensor: dict[str, Any]) -> np.ndarray:
         values = self._interpreter.get_tensor(tensor["index"])
