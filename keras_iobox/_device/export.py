@@ -134,7 +134,8 @@ def export(model: keras.Model, path: str | os.PathLike, data: Any = None) -> Exp
         )
     best = min(candidates.values(), key=_Candidate.rank)
     if best.agreement.error > _BAD_ERROR:
-        raise _disagreement(model, best, _departure(jobs, candidates, checking[0]))
+        departure = _departure(jobs, candidates, checking[0])
+        raise _disagreement(model, best, departure, data is None and model not in checking_rows)
     record = Export(
         path=path,
         bytes=len(best.runtime.content),
@@ -203,7 +204,10 @@ def _rows(model: keras.Model, data: Any) -> tuple[list[Batch], list[Batch]]:
 
 
 def _random_rows(aware: keras.Model) -> Batch:
-    """Drawn evenly from the range of each input."""
+    """Noise whose bounds differ from row to row, within the range of each input.
+
+    With the same bounds, a network that averages over positions would give the same for all rows.
+    """
     graph, rng, arrays = Graph(aware), np.random.default_rng(0), []
     for value in graph.inputs:
         readers = [step.operation for step in graph.consumers[value]]
@@ -215,7 +219,8 @@ def _random_rows(aware: keras.Model) -> Batch:
                 "`export` needs `data` to check the file on: `export(model, path, x)`."
             )
         lowest, highest = to_numpy(rounder.current_range())
-        arrays.append(rng.uniform(lowest, highest, (_RANDOM_ROWS, *shape)).astype("float32"))
+        bounds = np.sort(rng.uniform(lowest, highest, (2, _RANDOM_ROWS, *[1] * len(shape))), axis=0)
+        arrays.append(rng.uniform(bounds[0], bounds[1], (_RANDOM_ROWS, *shape)).astype("float32"))
     return Batch(keras.tree.pack_sequence_as(_structure(aware), arrays))
 
 
@@ -272,8 +277,12 @@ def _departure(
     return f"It first departs at the layer {found[0]!r}, with an error of {found[1]:.2f}."
 
 
-def _disagreement(model: keras.Model, best: _Candidate, departure: str) -> ValueError:
-    if best.method == "aware":
+def _disagreement(
+    model: keras.Model, best: _Candidate, departure: str, on_random_rows: bool
+) -> ValueError:
+    if on_random_rows:
+        advice = "That was on random inputs, which may mislead: pass real ones as `data`."
+    elif best.method == "aware":
         advice = "Leave that layer in float, with `layers=` of `quantize_aware`."
     else:
         advice = (
