@@ -16,25 +16,39 @@ def _export(model, path, format):
 
 
 def litert(model, path):
+    _export(model, path, "litert")
+    return open_litert(path)
+
+
+def onnx(model, path):
+    _export(model, path, "onnx")
+    return open_onnx(path)
+
+
+def open_litert(path):
+    """A function from an example to its outputs. An int8 file's are converted on the way."""
     from ai_edge_litert.interpreter import Interpreter
 
-    _export(model, path, "litert")
     interpreter = Interpreter(str(path), num_threads=1)
     interpreter.allocate_tensors()
     given, made = interpreter.get_input_details()[0], interpreter.get_output_details()[0]
 
     def run(example):
+        step, zero_point = given["quantization"]
+        if step:
+            example = (np.rint(example / step) + zero_point).clip(-128, 127).astype("int8")
         interpreter.set_tensor(given["index"], example[None])
         interpreter.invoke()
-        return interpreter.get_tensor(made["index"])[0]
+        outputs = interpreter.get_tensor(made["index"])[0]
+        step, zero_point = made["quantization"]
+        return (outputs.astype("float32") - zero_point) * step if step else outputs
 
     return run
 
 
-def onnx(model, path):
+def open_onnx(path):
     import onnxruntime
 
-    _export(model, path, "onnx")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(str(path), options)

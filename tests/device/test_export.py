@@ -1,10 +1,11 @@
 import importlib.util
+import re
 import sys
 
 import keras
 import numpy as np
 import pytest
-from helpers import array, assert_same_weights, blobs, fit, mlp, once, predict
+from helpers import ROOT, array, assert_same_weights, blobs, fit, mlp, once, predict
 from keras import layers
 
 import keras_iobox as iobox
@@ -203,3 +204,14 @@ def test_a_missing_runtime_gives_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(ImportError, match=r'onnxruntime.*pip install "keras-iobox\[export\]"'):
         iobox.export(mlp(), tmp_path / "model.onnx", blobs())
+
+
+@once
+@needs_runtimes
+def test_the_guide_runs(tmp_path, monkeypatch, capsys):
+    """Its block is marked `py`, since the `python` ones also run where no runtime is installed."""
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs" / "ship-to-a-device.md").read_text()
+    exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1], {})
+    assert capsys.readouterr().out.count("in float: nothing") == 2
+    assert (tmp_path / "aware.onnx").stat().st_size > 5760
