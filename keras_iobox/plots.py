@@ -58,7 +58,7 @@ def weight_histogram(
 ) -> "Axes":
     """The weights of the chosen layers' kernels, on a logarithmic count axis."""
     wanted = chosen(model, as_choice(layers))
-    drawn = [kernel for kernel in kernels(model) if id(kernel.place.layer) in wanted]
+    drawn = [kernel for kernel in kernels(model) if id(kernel.layer_path.layer) in wanted]
     ax = _axes(ax, "weight", "count")
     ax.hist(np.concatenate([to_numpy(k.variable).ravel() for k in drawn]), bins=151, log=True)
     return ax

@@ -122,7 +122,7 @@ class FineTuner:
 
     def _fit(self, model: keras.Model, bits: float) -> bool:
         """Train `model` down to `bits` for each weight. Whether that ended with a finite loss."""
-        owners = {id(kernel.place.owner) for kernel in usable_kernels(model)}
+        owners = {id(kernel.layer_path.owner) for kernel in usable_kernels(model)}
         stage = RateAware(
             bits,
             layers=lambda layer: id(layer) in owners,

@@ -118,7 +118,7 @@ def _grams(
 
 def _as_matrix(kernel: Kernel) -> Geometry | None:
     """The kernel's geometry, if its rows can make up for each other's rounding errors."""
-    place, variable = kernel.place, kernel.variable
+    place, variable = kernel.layer_path, kernel.variable
     in_a_traced_loop = place.inside(layers.RNN, layers.TimeDistributed)
     if variable.constraint or in_a_traced_loop or not is_stock(place.layer):
         return None

@@ -18,10 +18,10 @@ from keras_iobox._training import eligibility
 def sort_kernels(model: keras.Model) -> tuple[list[Kernel], dict[str, str]]:
     """The kernels that may be compressed, and why the others may not."""
     found = kernels(model)
-    bound = {id(kernel.place.owner) for kernel in found if not can_be_tied(kernel.variable)}
+    bound = {id(kernel.layer_path.owner) for kernel in found if not can_be_tied(kernel.variable)}
 
     def objection(kernel: Kernel) -> str | None:
-        is_bound = id(kernel.place.owner) in bound
+        is_bound = id(kernel.layer_path.owner) in bound
         return "its layer's constraint leaves no room for shared values" if is_bound else None
 
     return eligibility.sort_kernels(found, objection)

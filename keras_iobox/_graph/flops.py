@@ -43,7 +43,7 @@ def multiplications(model: keras.Model, inputs: Any) -> dict[int, float]:
         shapes = [_shape(leaf, rows) for leaf in leaves if hasattr(leaf, "shape")]
         seen = Call(shapes, _shape(keras.tree.flatten(outputs)[0], rows), arguments | kwargs)
         for kernel in own:
-            repeats = math.prod(time_steps.get(id(p.layer), 1) for p in kernel.place.parents)
+            repeats = math.prod(time_steps.get(id(p.layer), 1) for p in kernel.layer_path.parents)
             uses[id(kernel.variable)] += geometry_of(kernel).multiply_adds(seen) * repeats
         return outputs
 
@@ -63,10 +63,10 @@ def multiplications(model: keras.Model, inputs: Any) -> dict[int, float]:
 
     by_owner = defaultdict(list)
     for kernel in kernels(model):
-        by_owner[id(kernel.place.owner)].append(kernel)
+        by_owner[id(kernel.layer_path.owner)].append(kernel)
     probes = []
     for own in by_owner.values():
-        place = own[0].place
+        place = own[0].layer_path
         probes.append(on_call(place.owner, functools.partial(count, own)))
         for wrapper in place.inside(keras.layers.TimeDistributed):
             probes.append(on_call(wrapper, functools.partial(one_step, wrapper)))

@@ -351,7 +351,7 @@ def is_stock(layer: keras.Layer) -> bool:
 
 
 def geometry_of(kernel: Kernel) -> Geometry:
-    return describe(kernel.place.owner, kernel.variable)
+    return describe(kernel.layer_path.owner, kernel.variable)
 
 
 def output_channels(kernel: Kernel) -> np.ndarray:

@@ -47,7 +47,7 @@ class LayerPath:
 class Kernel:
     name: str
     variable: keras.Variable
-    place: LayerPath
+    layer_path: LayerPath
 
 
 def walk(model: keras.Layer) -> list[LayerPath]:

@@ -150,8 +150,8 @@ def reading_the_inputs(model: keras.Model, kernels: list[Kernel], inputs: Any) -
     """
 
     def holder(kernel: Kernel) -> keras.Layer:
-        owner = kernel.place.owner  # A recurrent cell runs inside a traced loop.
-        return owner if isinstance(owner, keras.layers.RNN) else kernel.place.layer
+        owner = kernel.layer_path.owner  # A recurrent cell runs inside a traced loop.
+        return owner if isinstance(owner, keras.layers.RNN) else kernel.layer_path.layer
 
     layers = {id(holder(kernel)): holder(kernel) for kernel in kernels}
     graph = Graph(model)

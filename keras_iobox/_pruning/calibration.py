@@ -174,7 +174,9 @@ def _gaps_reach_a_kernel(model: keras.Model, inputs: Any) -> bool:
         return call(*args, **kwargs)
 
     owners = {
-        id(k.place.owner): k.place.owner for k in kernels(model) if k.place.owner is not model
+        id(k.layer_path.owner): k.layer_path.owner
+        for k in kernels(model)
+        if k.layer_path.owner is not model
     }
     with inference(), together(on_call(layer, keep) for layer in owners.values()):
         outputs = model(to_tensors(inputs))

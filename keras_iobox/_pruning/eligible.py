@@ -34,7 +34,7 @@ def eligible_groups(units: Units, layers: LayerChoice) -> tuple[list[Group], dic
     pruned = {units.path(producer) for group in groups for producer in group.producers}
     narrowing = {id(reader.kernel) for reader in units.readers if reader.outputs is not None}
     others = [kernel for kernel in kernels(units.model) if id(kernel.variable) not in narrowing]
-    with_units = {id(kernel.place.owner) for kernel in others if geometry_of(kernel).has_units}
+    with_units = {id(kernel.layer_path.owner) for kernel in others if geometry_of(kernel).has_units}
     out_of_reach = with_units - {id(producer.layer) for producer in units.producers}
     skipped = {}
     for place in walk(units.model):

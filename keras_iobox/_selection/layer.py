@@ -283,7 +283,7 @@ def _boxed_input_kernel(model: keras.Model, result: BoxResult) -> Kernel:
         for step in graph.steps:
             if step.inputs != [value]:
                 continue
-            if step.operation is boxed[0].place.layer and isinstance(
+            if step.operation is boxed[0].layer_path.layer and isinstance(
                 step.operation, keras.layers.Dense
             ):
                 return boxed[0]

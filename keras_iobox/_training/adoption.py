@@ -50,7 +50,7 @@ def _adopt(kernel: Kernel) -> str | None:
 
 def _initializers_structure(kernel: Kernel, channels: np.ndarray) -> Structure:
     variable = kernel.variable
-    initializer = getattr(kernel.place.layer, f"{variable.name}_initializer", None)
+    initializer = getattr(kernel.layer_path.layer, f"{variable.name}_initializer", None)
     if callable(initializer) and not isinstance(initializer, keras.initializers.VarianceScaling):
         with contextlib.suppress(Exception):  # It may hold values from before units were removed.
             return structure_of(to_numpy(initializer(variable.shape, variable.dtype)), channels)

@@ -11,7 +11,7 @@ Objection = Callable[[Kernel], str | None]
 
 
 def why_unchangeable(kernel: Kernel) -> str | None:
-    if reason := unsupported(kernel.place.layer):
+    if reason := unsupported(kernel.layer_path.layer):
         return reason
     if not keras.backend.is_float_dtype(kernel.variable.dtype):
         return "it does not hold floating-point numbers"

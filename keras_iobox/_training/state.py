@@ -78,7 +78,7 @@ class FitState:
 
     def chosen_kernels(self, layers: LayerChoice) -> list[Kernel]:
         wanted = chosen(self.model, layers)
-        return [kernel for kernel in self.kernels if id(kernel.place.layer) in wanted]
+        return [kernel for kernel in self.kernels if id(kernel.layer_path.layer) in wanted]
 
     def eligible(
         self, kernels: list[Kernel], objection: Objection = lambda kernel: None
