@@ -15,9 +15,9 @@ from keras_iobox._device.ranges import channel_ranges, in_float, infer, is_aware
 from keras_iobox._device.rounding_points import with_rounding
 from keras_iobox._graph.copying import compile_like
 from keras_iobox._graph.graph import is_plain_graph
-from keras_iobox._graph.layers import LayerChoice, as_choice, chosen, non_finite
+from keras_iobox._graph.layers import LayerChoice, as_choice, chosen
 from keras_iobox._graph.probes import inference
-from keras_iobox._graph.surgery import check_built
+from keras_iobox._graph.surgery import check_built_and_finite
 from keras_iobox._keras_internals.optimizers import leaf_optimizers
 from keras_iobox._pruning.calibration import Calibration, float_outputs
 
@@ -73,7 +73,7 @@ def quantize_aware(
     iobox.export(aware, "model.tflite")
     ```
     """
-    check_model(model)
+    check_built_and_finite(model)
     check_choice("weight_bits", weight_bits, range(2, 9))
     if is_aware(model):
         raise ValueError(
@@ -116,15 +116,6 @@ def _compile_for_fine_tuning(aware: keras.Model, model: keras.Model) -> None:
                 "the schedule's peak.",
                 stacklevel=3,
             )
-
-
-def check_model(model: keras.Model) -> None:
-    check_built(model)
-    if broken := non_finite(model):
-        raise ValueError(
-            f"The weights must be finite, but {broken[0]} holds NaN or infinite values. "
-            "Train the model again."
-        )
 
 
 def _check_trains_plainly(model: keras.Model) -> None:

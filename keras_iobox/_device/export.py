@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_iobox._data import Batch, fixed_batch_size, to_numpy
 from keras_iobox._device import converter, flatbuffer, measuring
-from keras_iobox._device.aware import calibration_for, check_model, checking_rows, unrounded_copy
+from keras_iobox._device.aware import calibration_for, checking_rows, unrounded_copy
 from keras_iobox._device.corrections import calibrate
 from keras_iobox._device.layers import RoundActivations
 from keras_iobox._device.ranges import in_float, is_aware
@@ -19,6 +19,7 @@ from keras_iobox._device.runtimes import RUNTIMES, Example, Runtime
 from keras_iobox._files import storage
 from keras_iobox._graph.graph import Graph
 from keras_iobox._graph.layers import is_stateful, parts
+from keras_iobox._graph.surgery import check_built_and_finite
 from keras_iobox._keras_internals.layers import as_function
 from keras_iobox._keras_internals.saving import files
 
@@ -110,7 +111,7 @@ def export(model: keras.Model, path: str | os.PathLike, data: Any = None) -> Exp
     print(iobox.export(model, "model.tflite", x))
     ```
     """
-    check_model(model)
+    check_built_and_finite(model)
     path = os.fspath(path)
     kind = _runtime_for(path)
     _check_exportable(model)

@@ -10,12 +10,11 @@ import numpy as np
 from keras import layers
 
 from keras_iobox._data import to_numpy
-from keras_iobox._graph.copying import copy_state, copying, fresh_layer, unfilled
+from keras_iobox._graph.copying import copy_state, copy_variable, copying, fresh_layer, unfilled
 from keras_iobox._graph.geometry import channel_axis
 from keras_iobox._graph.graph import Entry, Graph, Step, Value
 from keras_iobox._graph.layers import own_weights, unsupported
 from keras_iobox._keras_internals.layers import comes_with_keras, has_mask, op_name
-from keras_iobox._projections import plan
 
 WEIGHTED = (
     layers.Dense,
@@ -250,7 +249,7 @@ class Unfolding:
             shape = part.compute_output_shape(shape)
             self.origins[id(part)] = layer
         if layer.use_bias:
-            _copy_variable(layer.bias, parts[-1].bias)
+            copy_variable(layer.bias, parts[-1].bias)
         self._twins[id(layer)] = parts
         return parts
 
@@ -292,14 +291,7 @@ def _build_from(layer: Any, shape: tuple, kernel: keras.Variable) -> None:
     with keras.name_scope(layer.name), unfilled(layer):
         layer.build(shape)
     layer.bias.assign(np.zeros(layer.bias.shape, "float32"))
-    _copy_variable(kernel, layer.kernel)
-
-
-def _copy_variable(source: keras.Variable, target: keras.Variable) -> None:
-    target.assign(to_numpy(source))
-    target.trainable = source.trainable
-    target.constraint, target.regularizer = source.constraint, source.regularizer
-    plan.copy(source, target, lambda values: values)
+    copy_variable(kernel, layer.kernel)
 
 
 def _tensors_in(nest: Any) -> list[Any]:

@@ -157,17 +157,21 @@ def copy_state(
             sources, targets = (sorted(own, key=lambda w: w.name) for own in (sources, targets))
         for source, target in _pairs(sources, targets, old):
             if target is not source:
-                _copy_variable(source, target, read(source), functools.partial(narrow, source))
+                copy_variable(source, target, read(source), functools.partial(narrow, source))
         if is_stateful(old):
             keras.tree.map_structure(lambda a, b: b.assign(to_numpy(a)), old.states, new.states)
         copy_seeds(old, new)
         copy_adapted_state(old, new)
 
 
-def _copy_variable(
-    source: keras.Variable, target: keras.Variable, values: np.ndarray, narrow: Narrow
+def copy_variable(
+    source: keras.Variable,
+    target: keras.Variable,
+    values: np.ndarray | None = None,
+    narrow: Narrow = lambda values: values,
 ) -> None:
-    values = narrow(values)
+    """Give `target` the `values`, by default those of `source`, and the settings of `source`."""
+    values = narrow(to_numpy(source) if values is None else values)
     if values.shape != tuple(target.shape):
         raise ValueError(
             f"The weight {source.path} cannot be copied: its values have the shape {values.shape}, "

@@ -19,7 +19,7 @@ from keras_iobox._graph.copying import (
 from keras_iobox._graph.dead_units import find_dead
 from keras_iobox._graph.equivalence import check_copy, probe_inputs
 from keras_iobox._graph.graph import entering, is_plain_graph
-from keras_iobox._graph.layers import walk
+from keras_iobox._graph.layers import non_finite, walk
 from keras_iobox._graph.rules import rule_for
 from keras_iobox._graph.units import Units
 from keras_iobox._keras_internals.copies import clonable
@@ -93,6 +93,15 @@ def _finished(model: keras.Model, twin: keras.Model) -> keras.Model:
     if model.compiled:
         compile_like(twin, model)
     return twin
+
+
+def check_built_and_finite(model: Any) -> None:
+    check_built(model)
+    if broken := non_finite(model):
+        raise ValueError(
+            f"The weights must be finite, but {broken[0]} holds NaN or infinite values. "
+            "Train the model again."
+        )
 
 
 def check_built(model: Any, argument: str = "model") -> None:

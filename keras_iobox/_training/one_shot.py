@@ -16,9 +16,9 @@ from keras_iobox._data import (
     to_tensors,
 )
 from keras_iobox._graph.equivalence import check_copy, probe_inputs
-from keras_iobox._graph.layers import LayerChoice, as_choice, chosen, kernels, non_finite, walk
+from keras_iobox._graph.layers import LayerChoice, as_choice, chosen, kernels, walk
 from keras_iobox._graph.probes import inference
-from keras_iobox._graph.surgery import check_built, remove_dead_units, whole_copy
+from keras_iobox._graph.surgery import check_built_and_finite, remove_dead_units, whole_copy
 from keras_iobox._methods.channel_gains import is_uneven
 from keras_iobox._pruning.calibration import blaming
 from keras_iobox._pruning.settings import Badness, Budget, Genetic
@@ -57,7 +57,7 @@ def prune_units(
     narrow = iobox.prune_units(model, x, fraction=0.5)
     ```
     """
-    _check_model(model)
+    check_built_and_finite(model)
     twin = whole_copy(model)
     stage = PruneHiddenUnits(
         data,
@@ -99,7 +99,7 @@ def cluster_weights(
     iobox.save_compact(tied, "model.iobox")
     ```
     """
-    _check_model(model)
+    check_built_and_finite(model)
     twin = whole_copy(model)
     options: dict[str, Any] = {"init": init, "per_channel": per_channel, "verbose": verbose}
     stage = ClusterAfter(num_clusters, layers=_in_copy(layers, model, twin), **options)
@@ -115,15 +115,6 @@ def cluster_weights(
                 stacklevel=2,
             )
     return twin
-
-
-def _check_model(model: keras.Model) -> None:
-    check_built(model)
-    if broken := non_finite(model):
-        raise ValueError(
-            f"The weights must be finite, but {broken[0]} holds NaN or infinite values. "
-            "Train the model again."
-        )
 
 
 def _checked_inputs(model: keras.Model, data: Any) -> Any:
