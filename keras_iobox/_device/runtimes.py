@@ -45,7 +45,7 @@ class Runtime:
         if missing := [name for name in cls.modules if importlib.util.find_spec(name) is None]:
             raise ImportError(
                 f"`export` needs {' and '.join(missing)} for this format. "
-                'Run `pip install "keras-iobox[export]"`.'
+                'In the clone of keras_iobox, run `pip install ".[export]"`.'
             )
 
 

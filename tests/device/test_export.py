@@ -202,7 +202,7 @@ def test_bad_arguments_are_refused(tmp_path):
 
 def test_a_missing_runtime_gives_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(ImportError, match=r'onnxruntime.*pip install "keras-iobox\[export\]"'):
+    with pytest.raises(ImportError, match=r'onnxruntime.*pip install "\.\[export\]"'):
         iobox.export(mlp(), tmp_path / "model.onnx", blobs())
 
 
