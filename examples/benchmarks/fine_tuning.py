@@ -2,10 +2,12 @@
 
 Fashion-MNIST, 784-300-100-10, batch 128, Adam. Everything starts from the same weights, trained
 for 8 epochs, and runs 4 more. An epoch's time is the mean of the last three, which leaves out
-set-up and compilation, and the best of five runs. TFMOT gets the faster of XLA on and off, and
+set-up and compilation, and the better of two runs. TFMOT gets the faster of XLA on and off, and
 for accuracy the better of two initializers on validation rows.
 
-Usage: fine_tuning.py speed | accuracy [tensorflow] [jax] [torch] [TFMOT]
+`clusters` times only plain and clustered epochs, in turns, and takes the best of four runs.
+
+Usage: fine_tuning.py speed | clusters | accuracy [tensorflow] [jax] [torch] [TFMOT]
 """
 
 import sys
@@ -88,7 +90,7 @@ def speed(folder):
     in_process(train_dense, folder, [0])
     names, table = ["plain", "16 clusters", "boxed", "masked"], {}
     for backend, xla in (*((backend, "auto") for backend in BACKENDS), ("tensorflow", True)):
-        runs = pd.DataFrame(in_process(ours, folder, [0] * 5, names, xla, backend=backend))
+        runs = pd.DataFrame(in_process(ours, folder, [0, 0], names, xla, backend=backend))
         seconds = runs.groupby("run", sort=False)["seconds"].min()
         table[backend + " with XLA" * (xla is True)] = seconds
     settings = [("LINEAR", False), ("LINEAR", True)]
@@ -98,6 +100,15 @@ def speed(folder):
     # TFMOT runs on TensorFlow alone, so a ratio on another backend would compare backends.
     ratios["TFMOT / clustered"] = peer / table["16 clusters"].filter(like="tensorflow")
     print(f"TFMOT: {peer:.2f} s an epoch", table.round(2), ratios.round(2).to_string(), sep="\n")
+
+
+def clusters(folder):
+    in_process(train_dense, folder, [0])
+    for backend in BACKENDS:
+        runs = in_process(ours, folder, [0] * 4, ["plain", "16 clusters"], "auto", backend=backend)
+        seconds = pd.DataFrame(runs).groupby("run")["seconds"].min()
+        ratio = seconds["16 clusters"] / seconds["plain"]
+        print(f"{backend}: plain {seconds['plain']:.2f} s, clustered {ratio:.2f}x", flush=True)
 
 
 def accuracy(folder, contenders):
@@ -118,6 +129,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         if sys.argv[1:2] == ["accuracy"]:
             accuracy(folder, sys.argv[2:] or [*BACKENDS, "TFMOT"])
+        elif sys.argv[1:] == ["clusters"]:
+            clusters(folder)
         else:
             speed(folder)
 
