@@ -1,10 +1,10 @@
 """Accuracy, size and latency of int8 files, beside the stock converter's. Needs the `export` extra.
 
 Every accuracy is that of the file, run in its runtime. `resnet8` needs MLPerf Tiny's
-`mlperf-tiny-resnet8.h5` in the folder IOBOX_DATA, and `mobilenet_v3` needs `huggingface_hub` and
-`safetensors`. Run it on the TensorFlow backend.
+`mlperf-tiny-resnet8.h5` in the folder IOBOX_DATA, and the pretrained networks need
+`huggingface_hub` and `safetensors`. Run it on the TensorFlow backend.
 
-Usage: device.py [resnet8] [mobilenet_v3] [epoch_time]
+Usage: device.py [resnet8] [mobilenet_v3] [efficientnet] [epoch_time]
 """
 
 import sys
@@ -14,35 +14,14 @@ from pathlib import Path
 
 import device_models
 import keras
-import numpy as np
-import tensorflow as tf
 from common import datasets
+from device_peers import CALIBRATION_ROWS, convert, score
 
 import keras_iobox as iobox
 
-import exported  # isort: skip
-
-CALIBRATION_ROWS = 1000
-
-
-def convert(model, path, calibration=None):
-    """The converter as its own guide uses it: full int8, or float with no calibration rows."""
-    signature = [keras.InputSpec(shape=(1, *model.input_shape[1:]), dtype="float32")]
-    model.export(path.parent / "saved", input_signature=signature, verbose=False)
-    converter = tf.lite.TFLiteConverter.from_saved_model(str(path.parent / "saved"))
-    if calibration is not None:
-        converter.optimizations = [tf.lite.Optimize.DEFAULT]
-        converter.representative_dataset = lambda: ([row[None]] for row in calibration)
-        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
-        converter.inference_input_type = converter.inference_output_type = tf.int8
-    path.write_bytes(converter.convert())
-
 
 def report(name, path, x, y):
-    run = exported.open_onnx(path) if path.suffix == ".onnx" else exported.open_litert(path)
-    accuracy = np.mean([run(row).argmax() for row in x] == y)
-    latency = exported.microseconds(run, x[:1000])
-    print(f"RESULT {name}: {accuracy:.2%}, {path.stat().st_size:,} bytes, {latency:.0f} us")
+    print(f"RESULT {name}: {score(path, x, y)}")
 
 
 def compare(load, folder, epochs):
@@ -50,7 +29,7 @@ def compare(load, folder, epochs):
     model, (x, y), test = load()
     path, calibration = folder / "model.tflite", x[:CALIBRATION_ROWS]
     for name, rows in (("float", None), ("stock converter", calibration)):
-        convert(model, path, rows)
+        path.write_bytes(convert(model, rows))
         report(name, path, *test)
     for file in (path, path.with_suffix(".onnx")):
         try:
@@ -90,6 +69,7 @@ with tempfile.TemporaryDirectory() as scratch:
     parts = {
         "resnet8": lambda: compare(device_models.resnet8, Path(scratch), epochs=0),
         "mobilenet_v3": lambda: compare(device_models.mobilenet_v3, Path(scratch), epochs=3),
+        "efficientnet": lambda: compare(device_models.efficientnet_b0, Path(scratch), epochs=3),
         "epoch_time": epoch_time,
     }
     for part in sys.argv[1:] or parts:

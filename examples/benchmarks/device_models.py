@@ -5,11 +5,6 @@ import numpy as np
 from common import datasets
 from keras import layers
 
-# MobileNetV3-Small's blocks by timm's names: the stride, and whether the activation is hard swish.
-_BLOCKS = {"1.0": (2, False), "1.1": (1, False), "2.0": (2, True), "2.1": (1, True)}
-_BLOCKS |= {"2.2": (1, True), "3.0": (1, True), "3.1": (1, True), "4.0": (2, True)}
-_BLOCKS |= {"4.1": (1, True), "4.2": (1, True)}
-
 
 def resnet8():
     """MLPerf Tiny's reference. Of CIFAR-10's test rows, the first 2,000 are for validation."""
@@ -23,17 +18,17 @@ def resnet8():
     return model, train, (x_test[2000:].astype("float32"), y_test[2000:].ravel())
 
 
-def mobilenet_v3_backbone(size):
-    """timm's ImageNet weights in stock layers."""
-    from huggingface_hub import hf_hub_download
-    from safetensors.numpy import load_file
+class Timm:
+    """Stock layers that hold the ImageNet weights of one of timm's networks."""
 
-    weights = load_file(
-        hf_hub_download("timm/mobilenetv3_small_100.lamb_in1k", "model.safetensors")
-    )
+    def __init__(self, name):
+        from huggingface_hub import hf_hub_download
+        from safetensors.numpy import load_file
 
-    def convolution(x, name, norm=None, activation=None, stride=1):
-        kernel, bias = weights[f"{name}.weight"], weights.get(f"{name}.bias")
+        self.weights = load_file(hf_hub_download(f"timm/{name}", "model.safetensors"))
+
+    def convolution(self, x, name, norm=None, activation=None, stride=1):
+        kernel, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
         filters, inputs, width, _ = kernel.shape
         options = {"strides": stride, "use_bias": bias is not None, "name": name.replace(".", "_")}
         if stride > 1:
@@ -48,32 +43,48 @@ def mobilenet_v3_backbone(size):
         if norm:
             x = (layer := layers.BatchNormalization(epsilon=1e-5, momentum=0.9))(x)
             parts = ("weight", "bias", "running_mean", "running_var")
-            layer.set_weights([weights[f"{norm}.{part}"] for part in parts])
+            layer.set_weights([self.weights[f"{norm}.{part}"] for part in parts])
         return layers.Activation(activation)(x) if activation else x
 
-    def excited(x, block):
-        if f"{block}.se.conv_reduce.weight" not in weights:
-            return x
-        gate = layers.GlobalAveragePooling2D(keepdims=True)(x)
-        gate = convolution(gate, f"{block}.se.conv_reduce", activation="relu")
-        return x * convolution(gate, f"{block}.se.conv_expand", activation="hard_sigmoid")
-
-    images = keras.Input((size, size, 3))
-    x = convolution(images, "conv_stem", "bn1", "hard_silu", 2)
-    x = excited(convolution(x, "blocks.0.0.conv_dw", "blocks.0.0.bn1", "relu", 2), "blocks.0.0")
-    x = convolution(x, "blocks.0.0.conv_pw", "blocks.0.0.bn2")
-    for number, (stride, is_hard) in _BLOCKS.items():
-        block, activation = f"blocks.{number}", "hard_silu" if is_hard else "relu"
-        y = convolution(x, f"{block}.conv_pw", f"{block}.bn1", activation)
-        y = excited(convolution(y, f"{block}.conv_dw", f"{block}.bn2", activation, stride), block)
-        y = convolution(y, f"{block}.conv_pwl", f"{block}.bn3")
-        x = x + y if x.shape == y.shape else y
-    x = convolution(x, "blocks.5.0.conv", "blocks.5.0.bn1", "hard_silu")
-    return keras.Model(images, layers.GlobalAveragePooling2D()(x), name="backbone")
+    def block(self, x, number, stride, activation, gate_activations):
+        """An inverted residual block. A network's first has no expansion."""
+        name, y = f"blocks.{number}", x
+        norms = (f"{name}.bn{index}" for index in (1, 2, 3))
+        expands = f"{name}.conv_pwl.weight" in self.weights
+        if expands:
+            y = self.convolution(y, f"{name}.conv_pw", next(norms), activation)
+        y = self.convolution(y, f"{name}.conv_dw", next(norms), activation, stride)
+        if f"{name}.se.conv_reduce.weight" in self.weights:
+            gate = layers.GlobalAveragePooling2D(keepdims=True)(y)
+            for part, own in zip(("reduce", "expand"), gate_activations, strict=True):
+                gate = self.convolution(gate, f"{name}.se.conv_{part}", activation=own)
+            y = y * gate
+        y = self.convolution(y, f"{name}.conv_pwl" if expands else f"{name}.conv_pw", next(norms))
+        return x + y if x.shape == y.shape else y
 
 
-def mobilenet_v3(rows=4000, size=64):
-    """A linear head on the frozen backbone, fitted to Fashion-MNIST."""
+def mobilenet_v3_features(images):
+    timm = Timm("mobilenetv3_small_100.lamb_in1k")
+    x = timm.convolution(images, "conv_stem", "bn1", "hard_silu", 2)
+    for stage, strides in enumerate([(2,), (2, 1), (2, 1, 1), (1, 1), (2, 1, 1)]):
+        activation = "relu" if stage < 2 else "hard_silu"
+        for index, stride in enumerate(strides):
+            x = timm.block(x, f"{stage}.{index}", stride, activation, ("relu", "hard_sigmoid"))
+    return timm.convolution(x, "blocks.5.0.conv", "blocks.5.0.bn1", "hard_silu")
+
+
+def efficientnet_b0_features(images):
+    timm = Timm("efficientnet_b0.ra_in1k")
+    x = timm.convolution(images, "conv_stem", "bn1", "silu", 2)
+    stages = [(1,), (2, 1), (2, 1), (2, 1, 1), (1, 1, 1), (2, 1, 1, 1), (1,)]
+    for stage, strides in enumerate(stages):
+        for index, stride in enumerate(strides):
+            x = timm.block(x, f"{stage}.{index}", stride, "silu", ("silu", "sigmoid"))
+    return timm.convolution(x, "conv_head", "bn2", "silu")
+
+
+def with_a_head(features, rows=4000, size=64):
+    """A linear head on the pooled `features` of an image, fitted to Fashion-MNIST."""
     from sklearn.linear_model import LogisticRegression
 
     def enlarged(x, y):
@@ -81,7 +92,9 @@ def mobilenet_v3(rows=4000, size=64):
         return ((images - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).astype("f4"), y[:rows]
 
     train, _, test = (enlarged(*part) for part in datasets.fashion_mnist((28, 28, 1)))
-    backbone = mobilenet_v3_backbone(size)
+    images = keras.Input((size, size, 3))
+    pooled = layers.GlobalAveragePooling2D()(features(images))
+    backbone = keras.Model(images, pooled, name="backbone")
     fitted = LogisticRegression(C=0.1, max_iter=300)
     fitted.fit(backbone.predict(train[0], verbose=0), train[1])
     head = layers.Dense(10, activation="softmax")
@@ -89,3 +102,11 @@ def mobilenet_v3(rows=4000, size=64):
     head.set_weights([fitted.coef_.T, fitted.intercept_])
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["acc"])
     return model, train, test
+
+
+def mobilenet_v3():
+    return with_a_head(mobilenet_v3_features)
+
+
+def efficientnet_b0():
+    return with_a_head(efficientnet_b0_features)
