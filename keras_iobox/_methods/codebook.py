@@ -6,7 +6,7 @@ import numpy as np
 from keras import ops
 
 from keras_iobox._methods.centroids import initial_centroids
-from keras_iobox._methods.device import Tensor, compiled, look_up, sum_by_index, widened
+from keras_iobox._methods.device import Tensor, chained, compiled, look_up, sum_by_index, widened
 
 # Few weights change their centroid at a time, so a large kernel's are counted only now and then.
 _LARGE_KERNEL, _COUNTING_INTERVAL = 2**16, 8
@@ -23,7 +23,7 @@ class Codebook(NamedTuple):
             assignments are frozen.
         importance: (N,) What each weight's squared error counts for, from 1 up. None if all alike.
         totals: (K,) The number of each centroid's weights, or their importance, when last counted.
-        uses_left: For how many more updates `totals` may serve.
+        uses_left: How many more times the assignments may change before `totals` is counted anew.
     """
 
     centroids: Tensor
@@ -106,24 +106,25 @@ def update(codebook: Codebook, weights: Tensor) -> tuple[Codebook, Tensor]:
     This is the straight-through estimator, paid for once in several steps. Weights that are not
     finite are given back as they are, and leave the codebook unchanged.
     """
-    old, assignments, channels, latent, importance, totals, uses_left = codebook
-    if uses_left == 0:
-        totals = _totals(assignments, importance, count=old.shape[0])
-        uses_left = _COUNTING_INTERVAL if assignments.shape[0] > _LARGE_KERNEL else 1
-    # In one function, XLA would compute the small tables anew for every weight.
-    new, borders, is_finite = _moved(old, assignments, channels, importance, totals, weights)
-    if latent is None:
-        shared = _shared(new, assignments, weights, is_finite)
-    else:
-        assignments, latent, shared = _reassigned(
-            old, new, borders, assignments, latent, weights, is_finite
+    if codebook.uses_left <= 0:
+        count, size = codebook.centroids.shape[0], codebook.assignments.shape[0]
+        codebook = codebook._replace(
+            totals=_totals(codebook.assignments, codebook.importance, count=count),
+            uses_left=_COUNTING_INTERVAL if size > _LARGE_KERNEL else 1,
         )
-    return Codebook(new, assignments, channels, latent, importance, totals, uses_left - 1), shared
+    *tensors, uses_left = codebook
+    centroids, assignments, latent, shared = _updated(weights, *tensors)
+    if latent is not None:
+        codebook = codebook._replace(
+            assignments=assignments, latent=latent, uses_left=uses_left - 1
+        )
+    return codebook._replace(centroids=centroids), shared
 
 
 def release_zeros(codebook: Codebook, weights: Tensor) -> Codebook:
     """Assign each weight that is zero to centroid 0, for good."""
-    return codebook._replace(assignments=_zeros_released(codebook.assignments, weights))
+    assignments = _zeros_released(codebook.assignments, weights)
+    return codebook._replace(assignments=assignments, uses_left=codebook.uses_left - 1)
 
 
 def _flat(weights: Tensor) -> Tensor:
@@ -146,64 +147,67 @@ def _totals(assignments: Tensor, importance: Tensor | None, *, count: int) -> Te
     return ops.maximum(sum_by_index(masses, ops.cast(assignments, "int32"), count), 1)
 
 
-@compiled
-def _moved(
+@chained
+def _updated(
+    weights: Tensor,
     centroids: Tensor,
     assignments: Tensor,
     channels: Tensor | None,
+    latent: Tensor | None,
     importance: Tensor | None,
     totals: Tensor,
-    weights: Tensor,
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The new centroids, their `_borders`, and whether the weights are finite."""
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+    """The new centroids, assignments, latent weights and shared weights."""
+    drift = _drift(weights, centroids, assignments)
+    centroids, is_finite = _moved(centroids, assignments, importance, totals, drift)
+    if latent is not None:
+        latent = _drifted(latent, drift, is_finite)
+        assignments = _reassigned(assignments, latent, *_borders(centroids, channels))
+    return centroids, assignments, latent, _shared(centroids, assignments, weights, is_finite)
+
+
+@compiled
+def _drift(weights: Tensor, centroids: Tensor, assignments: Tensor) -> Tensor:
+    return _flat(weights) - look_up(centroids, ops.cast(assignments, "int32"))
+
+
+@compiled
+def _moved(
+    centroids: Tensor, assignments: Tensor, importance: Tensor | None, totals: Tensor, drift: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The new centroids, and whether the drift is finite."""
     indices, count = ops.cast(assignments, "int32"), centroids.shape[0]
-    drift = _flat(weights) - look_up(centroids, indices)
     sums = sum_by_index(drift if importance is None else drift * importance, indices, count)
     is_finite = ops.all(ops.isfinite(sums))
     means = sums / ops.cast(totals, sums.dtype)
-    centroids = centroids + ops.where(is_finite & (ops.arange(count) > 0), means, 0)
-    return centroids, None if channels is None else _borders(centroids, channels), is_finite
+    return centroids + ops.where(is_finite & (ops.arange(count) > 0), means, 0), is_finite
 
 
-def _borders(centroids: Tensor, channels: Tensor) -> Tensor:
-    """(2 K,) Each centroid's lower and upper border: a midpoint, or infinite at a channel's end."""
+@compiled
+def _drifted(latent: Tensor, drift: Tensor, is_finite: Tensor) -> Tensor:
+    return ops.where(is_finite, latent + drift, latent)
+
+
+@compiled
+def _borders(centroids: Tensor, channels: Tensor) -> tuple[Tensor, Tensor]:
+    """(K,) Each centroid's lower and upper border: a midpoint, or infinite at a channel's end."""
     midpoints = (centroids[1:] + centroids[:-1]) / 2
     are_neighbours = channels[1:] == channels[:-1]
     lower = ops.pad(ops.where(are_neighbours, midpoints, -np.inf), [(1, 0)], "constant", -np.inf)
     upper = ops.pad(ops.where(are_neighbours, midpoints, np.inf), [(0, 1)], "constant", np.inf)
-    return ops.reshape(ops.stack([lower, upper], axis=1), (-1,))
+    return lower, upper
 
 
 @compiled
-def _reassigned(
-    old: Tensor,
-    new: Tensor,
-    borders: Tensor,
-    assignments: Tensor,
-    latent: Tensor,
-    weights: Tensor,
-    is_finite: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The new assignments, latent weights and shared weights, as the centroids go `old` to `new`.
-
-    Few weights cross a border at a time, so one step up or down beats a search. Each weight looks
-    only at the border on its own side of its centroid.
-    """
+def _reassigned(assignments: Tensor, latent: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    """Few weights cross a border at a time, so one step up or down beats a search."""
     indices = ops.cast(assignments, "int32")
-    centroid = look_up(old, indices)
-    latent = ops.where(is_finite, latent + (_flat(weights) - centroid), latent)
-    side = ops.cast(latent > centroid, "int32")
-    is_above = ops.cast(latent > look_up(borders, 2 * indices + side), "int32")
-    indices = indices + side + is_above - 1
-    shared = _shared_or_given(new, indices, weights, is_finite)
-    return ops.cast(indices, assignments.dtype), latent, shared
+    up = ops.cast(latent > look_up(upper, indices), "int32")
+    down = ops.cast(latent < look_up(lower, indices), "int32")
+    return ops.cast(indices + up - down, assignments.dtype)
 
 
-def _shared_or_given(
-    centroids: Tensor, assignments: Tensor, weights: Tensor, is_finite: Tensor
-) -> Tensor:
+@compiled
+def _shared(centroids: Tensor, assignments: Tensor, weights: Tensor, is_finite: Tensor) -> Tensor:
     shared = look_up(centroids, ops.cast(assignments, "int32"))
     return ops.reshape(ops.where(is_finite, shared, _flat(weights)), weights.shape)
-
-
-_shared = compiled(_shared_or_given)

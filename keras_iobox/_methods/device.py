@@ -35,6 +35,17 @@ def compiled(function: Function) -> Function:
     return cast(Function, functools.wraps(function)(run))
 
 
+def chained(function: Function) -> Function:
+    """For a function that only calls `compiled` ones, and takes its arguments as they do.
+
+    Each call from Python is slow on TensorFlow, so there they become one graph. They are still
+    compiled apart: on a CPU, XLA's code for several results at once takes twice as long.
+    """
+    if keras.backend.backend() != "tensorflow":
+        return function
+    return cast(Function, functools.wraps(function)(_on_tensorflow(function, may_use_xla=False)))
+
+
 def _as_tensors(args: tuple, convert: Callable[[Any], Tensor]) -> tuple:
     return keras.tree.map_structure(lambda arg: None if arg is None else convert(arg), args)
 
@@ -49,14 +60,14 @@ def _on_torch(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _on_tensorflow(function: Callable[..., Any]) -> Callable[..., Any]:
+def _on_tensorflow(function: Callable[..., Any], may_use_xla: bool = True) -> Callable[..., Any]:
     import tensorflow as tf
 
     # Left to its own cache, `tf.function` would warn of retracing at each new shape.
     @functools.lru_cache(_CACHED_SHAPES)
     def trace(specs: tuple, **constants: Any) -> Callable[..., Any]:
-        bound = functools.partial(function, **constants)
-        traced = tf.function(lambda *args: bound(*args), autograph=False, jit_compile=can_use_xla())
+        bound, xla = functools.partial(function, **constants), may_use_xla and can_use_xla()
+        traced = tf.function(lambda *args: bound(*args), autograph=False, jit_compile=xla)
         return traced.get_concrete_function(*specs)
 
     def run(*args: Any, **constants: Any) -> Any:
