@@ -93,9 +93,9 @@ def _on_device(
     return Codebook(*tensors)
 
 
-def decode(codebook: Codebook, shape: tuple[int, ...]) -> Tensor:
-    """w_i = c[a_i], in the kernel's `shape`."""
-    return _decoded(codebook.centroids, codebook.assignments, shape=shape)
+def decode(codebook: Codebook) -> np.ndarray:
+    """(N,) w_i = c[a_i], on the host."""
+    return ops.convert_to_numpy(codebook.centroids)[ops.convert_to_numpy(codebook.assignments)]
 
 
 def update(codebook: Codebook, weights: Tensor) -> tuple[Codebook, Tensor]:
@@ -129,11 +129,6 @@ def release_zeros(codebook: Codebook, weights: Tensor) -> Codebook:
 
 def _flat(weights: Tensor) -> Tensor:
     return ops.reshape(widened(weights), (-1,))
-
-
-@compiled
-def _decoded(centroids: Tensor, assignments: Tensor, *, shape: tuple[int, ...]) -> Tensor:
-    return ops.reshape(look_up(centroids, ops.cast(assignments, "int32")), shape)
 
 
 @compiled

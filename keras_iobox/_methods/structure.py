@@ -52,18 +52,21 @@ def structure_of(values: np.ndarray, channels: np.ndarray) -> Structure:
 
 def _has_clusters(values: np.ndarray, channels: np.ndarray) -> bool:
     """Whether the weights that are not zero share a few values, as a whole or in each channel."""
-    distinct, counts = np.unique(values[values != 0], return_counts=True)
+    ordered = values[values != 0]
+    ordered.sort()
+    repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+    distinct = len(ordered) - len(repeats)
     # The box makes repeats too, but only at its two edges.
-    if len(distinct) > counts.sum() / 2 and len(np.unique(np.abs(distinct[counts > 1]))) <= 2:
+    if distinct > len(ordered) / 2 and len(np.unique(np.abs(repeats))) <= 2:
         return False
-    if len(distinct) <= _MOST_CLUSTERS:
+    if distinct <= _MOST_CLUSTERS:
         return True
-    if len(distinct) > 0.9 * counts.sum():
+    if distinct > 0.9 * len(ordered):
         return False
     rows = np.sort(by_channel(values, channels))
     per_channel = ((np.diff(rows, prepend=np.inf) != 0) & (rows != 0)).sum(axis=1)
     # Rounding to 16 bits repeats values across channels; per-channel clustering does not.
-    return bool(per_channel.max() <= _MOST_CLUSTERS and per_channel.sum() <= 1.5 * len(distinct))
+    return bool(per_channel.max() <= _MOST_CLUSTERS and per_channel.sum() <= 1.5 * distinct)
 
 
 def _quantized_levels(blocks: np.ndarray) -> np.ndarray | None:

@@ -61,6 +61,8 @@ def can_be_tied(variable: keras.Variable) -> bool:
 
 
 def makes_zeros(variable: keras.Variable) -> bool:
+    if variable.constraint is None:
+        return False
     return any(not constrained(variable, probe).all() for probe in _probes(variable))
 
 

@@ -82,6 +82,10 @@ class KernelState:
             self._states[projection] = projection.after_pruning(state, weights)
         self.variable.assign(self._projected(weights, self._states))
 
+    def assign(self, weights: Tensor) -> None:
+        """Like `write`, for weights that the projections outside the train function allow."""
+        self.variable.assign(self._projected(weights, self._of_every_step()))
+
     def update(self, is_ending: bool) -> None:
         """Catch up with some free steps of training."""
         weights = trained = self.weights
@@ -89,7 +93,7 @@ class KernelState:
             if not projection.in_every_step:
                 self._states[projection], weights = projection.update(state, weights, is_ending)
         if weights is not trained:
-            self.variable.assign(self._projected(weights, self._of_every_step()))
+            self.assign(weights)
 
     def project(self, variable: keras.Variable) -> None:
         """Make everything hold exactly in `variable`: the kernel, or its moving average."""
@@ -109,7 +113,9 @@ class KernelState:
         if self._states:
             values = self.values()
             broken = [p for p in self._states if p.in_every_step or p.left_in(values) is None]
-            self.variable.assign(_without_negative_zeros(self._projected(self.weights, broken)))
+            if broken or self._tied_constraint is not None:
+                values = to_numpy(self._projected(self.weights, broken))
+            self.variable.assign(values + 0)  # -0.0 + 0 is 0.0.
 
     def step_constraint(self) -> Constraint | None:
         """What the train function applies after each step, in place of the user's constraint."""

@@ -109,4 +109,4 @@ class ClusterAfter(StageCallback[ClusteringResult]):
         if state.is_tied:  # Weights that were tied together stay so.
             found = found._replace(latent=None)
         state.add(SharedValues(found.centroids.shape[0] - 1), found)
-        state.write(codebook.decode(found, values.shape))
+        state.assign(codebook.decode(found).reshape(values.shape))
