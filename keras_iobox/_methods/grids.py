@@ -1,7 +1,7 @@
 """Evenly spaced levels, w = level * step, and the steps that suit a budget of bits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -43,15 +43,17 @@ def count_levels(levels: np.ndarray) -> np.ndarray:
 
 
 def steps_for_bits(
-    kernels: Sequence[np.ndarray], mean_second_moments: Sequence[float] | None, bits: float
+    kernels: Iterable[np.ndarray], mean_second_moments: Sequence[float] | None, bits: float
 ) -> list[float]:
     """A step for each kernel, such that plain rounding costs about `bits` in all.
 
     The loss grows with step^2 * mean(gradient^2), so a step goes with one over the root of its
     kernel's mean second moment. With none, large kernels of large weights count as robust.
     """
-    sizes = np.array([kernel.size for kernel in kernels])
-    scales = np.array([rms(kernel) for kernel in kernels])
+    # One kernel at a time, so that no copy of them all is held.
+    summaries = [(kernel.size, rms(kernel), _sample(kernel)) for kernel in kernels]
+    sizes = np.array([size for size, _, _ in summaries])
+    scales = np.array([scale for _, scale, _ in summaries])
     overall = math.sqrt(np.average(scales**2, weights=sizes)) or 1.0
     if mean_second_moments is not None and any(mean_second_moments):
         roots = np.sqrt(mean_second_moments)
@@ -60,16 +62,19 @@ def steps_for_bits(
         relative = np.maximum(scales / overall, _LEAST_RMS) * (sizes / sizes.max()) ** 0.25
     finest = _FINEST_STEP * np.where(scales, scales, overall)
     widest = _WIDEST_STEP * np.maximum(scales, overall)
-    samples = [kernel.ravel()[:: stride_for(kernel.size, _SAMPLE)] for kernel in kernels]
 
     def steps_at(octave: float) -> list[float]:
         return list(map(grid_step, overall * relative * 2**octave, finest, widest))
 
     def is_too_fine(octave: float) -> bool:
         cost = 0.0
-        for sample, step, size in zip(samples, steps_at(octave), sizes, strict=True):
+        for (size, _, sample), step in zip(summaries, steps_at(octave), strict=True):
             cost += order_zero_bits(count_levels(levels_of(sample / step))) * size / len(sample)
         return cost > bits
 
     _, octave = find_flip(is_too_fine, _FINEST_OCTAVE, _WIDEST_OCTAVE, _HALVINGS)
     return steps_at(octave)
+
+
+def _sample(kernel: np.ndarray) -> np.ndarray:
+    return kernel.flat[:: stride_for(kernel.size, _SAMPLE)]

@@ -139,7 +139,7 @@ class RateAware(StageCallback[RateResult]):
     def _steps(self, fit: FitState, bits: float) -> list[float]:
         moments = self._second_moments(fit)
         means = None if moments is None else [float(ops.mean(moment)) for moment in moments]
-        return steps_for_bits([fit[kernel].values() for kernel in self._kernels], means, bits)
+        return steps_for_bits((fit[kernel].values() for kernel in self._kernels), means, bits)
 
     def _take_over(self, fit: FitState, steps: list[float]) -> RateControl:
         for kernel in self._kernels:
