@@ -5,7 +5,7 @@ for 8 epochs, and runs 4 more. An epoch's time is the mean of the last three, wh
 set-up and compilation, and the better of two runs. TFMOT gets the faster of XLA on and off, and
 for accuracy the better of two initializers on validation rows.
 
-`clusters` times only plain and clustered epochs, in turns, and takes the best of four runs.
+`clusters` times only plain and clustered epochs, in turns, and takes the best of eight runs.
 
 Usage: fine_tuning.py speed | clusters | accuracy [tensorflow] [jax] [torch] [TFMOT]
 """
@@ -105,7 +105,7 @@ def speed(folder):
 def clusters(folder):
     in_process(train_dense, folder, [0])
     for backend in BACKENDS:
-        runs = in_process(ours, folder, [0] * 4, ["plain", "16 clusters"], "auto", backend=backend)
+        runs = in_process(ours, folder, [0] * 8, ["plain", "16 clusters"], "auto", backend=backend)
         seconds = pd.DataFrame(runs).groupby("run")["seconds"].min()
         ratio = seconds["16 clusters"] / seconds["plain"]
         print(f"{backend}: plain {seconds['plain']:.2f} s, clustered {ratio:.2f}x", flush=True)

@@ -8,8 +8,10 @@ from keras import ops
 from keras_iobox._methods.centroids import initial_centroids
 from keras_iobox._methods.device import Tensor, chained, compiled, look_up, sum_by_index, widened
 
+# Up to this many weights, an update takes less time than starting its steps one by one would.
+_SMALL_KERNEL = 2**16
 # Few weights change their centroid at a time, so a large kernel's are counted only now and then.
-_LARGE_KERNEL, _COUNTING_INTERVAL = 2**16, 8
+_COUNTING_INTERVAL = 8
 
 
 class Codebook(NamedTuple):
@@ -23,6 +25,7 @@ class Codebook(NamedTuple):
             assignments are frozen.
         importance: (N,) What each weight's squared error counts for, from 1 up. None if all alike.
         totals: (K,) The number of each centroid's weights, or their importance, when last counted.
+            None in a small kernel, which counts them at each update.
         uses_left: How many more times the assignments may change before `totals` is counted anew.
     """
 
@@ -106,19 +109,17 @@ def update(codebook: Codebook, weights: Tensor) -> tuple[Codebook, Tensor]:
     This is the straight-through estimator, paid for once in several steps. Weights that are not
     finite are given back as they are, and leave the codebook unchanged.
     """
-    if codebook.uses_left <= 0:
-        count, size = codebook.centroids.shape[0], codebook.assignments.shape[0]
-        codebook = codebook._replace(
-            totals=_totals(codebook.assignments, codebook.importance, count=count),
-            uses_left=_COUNTING_INTERVAL if size > _LARGE_KERNEL else 1,
-        )
+    is_small = codebook.assignments.shape[0] <= _SMALL_KERNEL
+    if not is_small and codebook.uses_left <= 0:
+        totals = _totals(codebook.assignments, codebook.importance, count=len(codebook.centroids))
+        codebook = codebook._replace(totals=totals, uses_left=_COUNTING_INTERVAL)
     *tensors, uses_left = codebook
-    centroids, assignments, latent, shared = _updated(weights, *tensors)
+    updated = _updated_at_once if is_small else _updated_in_steps
+    centroids, assignments, latent, shared = updated(weights, *tensors)
     if latent is not None:
-        codebook = codebook._replace(
-            assignments=assignments, latent=latent, uses_left=uses_left - 1
-        )
-    return codebook._replace(centroids=centroids), shared
+        uses_left -= 1
+    changed = codebook._replace(centroids=centroids, assignments=assignments, latent=latent)
+    return changed._replace(uses_left=uses_left), shared
 
 
 def release_zeros(codebook: Codebook, weights: Tensor) -> Codebook:
@@ -142,7 +143,6 @@ def _totals(assignments: Tensor, importance: Tensor | None, *, count: int) -> Te
     return ops.maximum(sum_by_index(masses, ops.cast(assignments, "int32"), count), 1)
 
 
-@chained
 def _updated(
     weights: Tensor,
     centroids: Tensor,
@@ -150,15 +150,20 @@ def _updated(
     channels: Tensor | None,
     latent: Tensor | None,
     importance: Tensor | None,
-    totals: Tensor,
+    totals: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     """The new centroids, assignments, latent weights and shared weights."""
+    if totals is None:
+        totals = _totals(assignments, importance, count=centroids.shape[0])
     drift = _drift(weights, centroids, assignments)
     centroids, is_finite = _moved(centroids, assignments, importance, totals, drift)
     if latent is not None:
         latent = _drifted(latent, drift, is_finite)
         assignments = _reassigned(assignments, latent, *_borders(centroids, channels))
     return centroids, assignments, latent, _shared(centroids, assignments, weights, is_finite)
+
+
+_updated_at_once, _updated_in_steps = compiled(_updated), chained(_updated)
 
 
 @compiled

@@ -153,7 +153,9 @@ class KernelState:
 
 
 def _tensor(variable: keras.Variable) -> Tensor:
-    return ops.stop_gradient(variable)
+    """Only PyTorch records gradients outside a train function, and stopping them takes time."""
+    is_torch = keras.backend.backend() == "torch"
+    return ops.stop_gradient(variable) if is_torch else variable.value
 
 
 @compiled

@@ -50,7 +50,9 @@ def test_any_number_of_clusters_is_near_the_best_possible(count):
     assert np.mean((shared - values) ** 2) < 2.72 / count**2
 
 
-def test_centroids_move_by_their_mean_drift_and_weights_are_reassigned():
+@pytest.mark.parametrize("small_kernel", [0, 100])
+def test_centroids_move_by_their_mean_drift_and_weights_are_reassigned(monkeypatch, small_kernel):
+    monkeypatch.setattr(codebook, "_SMALL_KERNEL", small_kernel)
     values = np.float32([0, 1, 1.2, 1.4, 3, 3.2])
     book = codebook.cluster(values, 3, pruned=values == 0)
     assert decoded(book) == pytest.approx([0, 1.2, 1.2, 1.2, 3.1, 3.1])
@@ -58,6 +60,14 @@ def test_centroids_move_by_their_mean_drift_and_weights_are_reassigned():
     assert decoded(after(book, change)) == pytest.approx([0, 1.6, 1.6, 3.3, 3.3, 3.3])
     frozen = book._replace(latent=None)
     assert decoded(after(frozen, change)) == pytest.approx([0, 1.6, 1.6, 1.6, 3.3, 3.3])
+
+
+def test_a_large_kernel_is_counted_anew_after_pruning_has_changed_it(monkeypatch):
+    monkeypatch.setattr(codebook, "_SMALL_KERNEL", 0)
+    book = after(codebook.existing(np.float32([2, 2, 2, 2])), 0)
+    for _ in range(codebook._COUNTING_INTERVAL):
+        book = codebook.release_zeros(book, np.float32([0, 0, 2, 2]))
+    assert decoded(after(book, [0, 0, 1, 1])) == pytest.approx([0, 0, 3, 3])
 
 
 def test_weights_that_are_not_finite_leave_the_codebook_as_it_was():
