@@ -5,7 +5,7 @@ for 8 epochs, and runs 4 more. An epoch's time is the mean of the last three, wh
 set-up and compilation, and the better of two runs. TFMOT gets the faster of XLA on and off, and
 for accuracy the better of two initializers on validation rows.
 
-`clusters` times only plain and clustered epochs, in turns, and takes the best of eight runs.
+`clusters` times only plain and clustered epochs, in turns, and takes each epoch's best of six runs.
 
 Usage: fine_tuning.py speed | clusters | accuracy [tensorflow] [jax] [torch] [TFMOT]
 """
@@ -46,6 +46,7 @@ def fine_tune(keras, model, data, xla, callbacks=(), epochs=EPOCHS):
     model.fit(*train, batch_size=128, epochs=epochs, callbacks=[*callbacks, clock], verbose=0)
     return {
         "seconds": np.diff(ends).mean(),
+        "epochs": np.diff(ends).tolist(),
         "validation": model.evaluate(*validation, batch_size=1000, verbose=0)[1],
         "test": model.evaluate(*test, batch_size=1000, verbose=0)[1],
     }
@@ -105,8 +106,9 @@ def speed(folder):
 def clusters(folder):
     in_process(train_dense, folder, [0])
     for backend in BACKENDS:
-        runs = in_process(ours, folder, [0] * 8, ["plain", "16 clusters"], "auto", backend=backend)
-        seconds = pd.DataFrame(runs).groupby("run")["seconds"].min()
+        runs = in_process(ours, folder, [0] * 6, ["plain", "16 clusters"], "auto", backend=backend)
+        epochs = pd.DataFrame([run["epochs"] for run in runs], [run["run"] for run in runs])
+        seconds = epochs.groupby(level=0).min().mean(axis=1)
         ratio = seconds["16 clusters"] / seconds["plain"]
         print(f"{backend}: plain {seconds['plain']:.2f} s, clustered {ratio:.2f}x", flush=True)
 

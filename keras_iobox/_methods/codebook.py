@@ -193,8 +193,9 @@ def _borders(centroids: Tensor, channels: Tensor) -> tuple[Tensor, Tensor]:
     """(K,) Each centroid's lower and upper border: a midpoint, or infinite at a channel's end."""
     midpoints = (centroids[1:] + centroids[:-1]) / 2
     are_neighbours = channels[1:] == channels[:-1]
-    lower = ops.pad(ops.where(are_neighbours, midpoints, -np.inf), [(1, 0)], "constant", -np.inf)
-    upper = ops.pad(ops.where(are_neighbours, midpoints, np.inf), [(0, 1)], "constant", np.inf)
+    infinity = ops.full_like(centroids[:1], np.inf)
+    lower = ops.concatenate([-infinity, ops.where(are_neighbours, midpoints, -infinity)])
+    upper = ops.concatenate([ops.where(are_neighbours, midpoints, infinity), infinity])
     return lower, upper
 
 

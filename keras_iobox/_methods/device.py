@@ -54,8 +54,10 @@ def _on_torch(function: Callable[..., Any]) -> Callable[..., Any]:
     import torch
 
     def run(*args: Any, **constants: Any) -> Any:
+        if not all(arg is None or isinstance(arg, torch.Tensor) for arg in args):
+            args = _as_tensors(args, ops.convert_to_tensor)
         with torch.no_grad():
-            return function(*_as_tensors(args, ops.convert_to_tensor), **constants)
+            return function(*args, **constants)
 
     return run
 
