@@ -29,8 +29,8 @@ _OFF_GRID = 1e-3  # In steps: more than float32's error at level 127.
 class RoundActivations(keras.layers.Layer):
     """Rounds a tensor to 256 levels. Returns it and its range, (lowest, highest) with shape (2,).
 
-    The range follows the batches while the layer trains. It is `like` if the call has that: the
-    range of another tensor.
+    The range follows the batches while the layer trains, one step behind. It is `like` if the call
+    has that: the range of another tensor.
 
     Args:
         lowest, highest: Bounds on the range, where whatever reads the tensor has saturated.
@@ -56,14 +56,17 @@ class RoundActivations(keras.layers.Layer):
             )
 
     def call(self, inputs: Tensor, like: Tensor = None, training: bool = False) -> tuple:
+        limits = self.current_range(like)
         if training and self.trainable and self.range is not None:
             seen = ops.stop_gradient(ops.stack([ops.min(inputs), ops.max(inputs)]))
             grows = ops.stack([seen[0] < self.range[0], seen[1] > self.range[1]])
             self.range.assign(self.range + ops.where(grows, _GROWTH, _DECAY) * (seen - self.range))
-        limits = self.current_range(like)
         if training and self.fixed:
             return inputs, limits
-        return keras.quantizers.fake_quant_with_min_max_vars(inputs, limits[0], limits[1]), limits
+        rounded = keras.quantizers.fake_quant_with_min_max_vars(inputs, limits[0], limits[1])
+        if self.fixed:  # The slope of log(0) would swamp those of all other probabilities.
+            rounded = ops.where(rounded == 0, 0.0, rounded)
+        return rounded, limits
 
     def current_range(self, like: Tensor = None) -> Tensor:
         """It holds zero, which padding and ReLU need."""
@@ -141,8 +144,7 @@ class RoundWeights(keras.layers.Layer):
             )
         levels, steps, bias_levels = self.integers(input_step)
         kernel, rounded_bias = levels * self.along_channels(steps), bias_levels * input_step * steps
-        if not training:
-            return self.apply(inputs, kernel, rounded_bias)
+        # In inference too, since pruning and clustering weigh channels by their gradients there.
         kernel = _straight_through(self.layer.kernel * self.along_channels(gains), kernel)
         return self.apply(inputs, kernel, _straight_through(bias, rounded_bias))
 
@@ -203,6 +205,8 @@ class RoundWeights(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         inner = {"layer": self.layer, "normalization": self.normalization}
         config = {key: keras.saving.serialize_keras_object(part) for key, part in inner.items()}
+        for part in filter(None, config.values()):
+            part.pop("build_config", None)  # `build` builds them, at the width that they then get.
         settings = {"bits": self.bits, "batch_statistics": self.batch_statistics}
         return super().get_config() | config | settings
 
@@ -219,7 +223,7 @@ def step_of(limits: Tensor) -> Tensor:
 
 def _straight_through(exact: Tensor, rounded: Tensor) -> Tensor:
     """`rounded`, with the gradient of `exact`."""
-    return exact + ops.stop_gradient(rounded - exact)
+    return ops.stop_gradient(rounded) + (exact - ops.stop_gradient(exact))
 
 
 def _magnitude(gains: Tensor) -> Tensor:

@@ -1,0 +1,48 @@
+"""The rules by which units are removed from a quantization-aware model."""
+
+from typing import Any
+
+import numpy as np
+from keras import layers
+
+from keras_iobox._device.layers import RoundActivations, RoundWeights
+from keras_iobox._graph import weighted_rules  # noqa: F401  (has the rules of the inner layers)
+from keras_iobox._graph.flow import Flow
+from keras_iobox._graph.geometry import describe
+from keras_iobox._graph.rules import rule, rule_for
+
+
+@rule(RoundActivations)
+def _round_activations(layer: RoundActivations, flow: Flow) -> None:
+    """No channel counts as constant: a reader that absorbed one would get other steps."""
+    if channels := flow.channels():
+        flow.output(flow.remark(channels.slots, False), channels.axis)
+
+
+@rule(layers.Rescaling)
+def _rescaling(layer: layers.Rescaling, flow: Flow) -> None:
+    """Sums and products with a number become these."""
+    by_channel = np.ndim(layer.scale) or np.ndim(layer.offset)
+    if not by_channel and (channels := flow.channels()):
+        flow.output(*channels)
+
+
+@rule(RoundWeights)
+def _round_weights(wrapper: RoundWeights, flow: Flow) -> None:
+    """The rule of the layer inside, with the normalization's weights going with its outputs."""
+    layer = wrapper.layer
+    width_key = describe(layer, layer.kernel).width_key
+    slots = flow.new(layer.bias.shape[0])
+
+    def narrowed(width: int) -> dict[str, Any]:
+        inner = wrapper.get_config()["layer"]
+        return {"layer": inner | {"config": inner["config"] | {width_key: width}}}
+
+    if width_key:  # Said first, this counts in place of what the inner rule says of the config.
+        flow.resize(slots, narrowed)
+    inner_rule = rule_for(layer)
+    assert inner_rule is not None
+    inner_rule(layer, flow)
+    flow.tie(slots, flow.input(value=flow.step.outputs[0]))
+    for variable in wrapper.normalization.weights if wrapper.normalization else ():
+        flow.carry(variable, slots)
