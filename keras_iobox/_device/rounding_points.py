@@ -1,6 +1,5 @@
 """Putting the rounding where an integer runtime has it."""
 
-from collections import Counter
 from typing import Any, NamedTuple
 
 import keras
@@ -19,6 +18,7 @@ from keras_iobox._device.unfolding import (
     channel_scaling,
     why_not_weighted,
 )
+from keras_iobox._graph.copying import copy_state, copying, fresh_layer
 from keras_iobox._graph.graph import Graph, Step, Value
 from keras_iobox._keras_internals.layers import (
     as_function,
@@ -39,8 +39,8 @@ _MOVING = """AlphaDropout Cropping1D Cropping2D Dropout ExpandDims Flatten Gauss
 _AVERAGING = ("AveragePool", "AveragePooling1D", "AveragePooling2D", "UpSampling2D")
 # These apply a ReLU that follows them before they round.
 _FUSING = ("Add", "Multiply", "Rescaling", "Subtract")
-_RESCALING = """Concatenate GlobalAveragePooling1D GlobalAveragePooling2D LeakyReLU Mean
-    ReLU""".split()  # noqa: SIM905
+_RESCALING = """Concatenate GlobalAveragePooling1D GlobalAveragePooling2D LeakyReLU LeakyRelu
+    Mean ReLU""".split()  # noqa: SIM905
 # LiteRT's specification fixes the ranges of these.
 _LIMITS = {"sigmoid": (0, 255 / 256), "Softmax": (0, 255 / 256), "tanh": (-1, 127 / 128)}
 
@@ -82,11 +82,13 @@ def with_rounding(
 
 
 def _traced_model(model: keras.Model, inputs: Any) -> keras.Model:
-    def declare(array: np.ndarray) -> keras.KerasTensor:
+    def declare(path: tuple, array: np.ndarray) -> keras.KerasTensor:
         dtype = "float32" if array.dtype.kind == "f" else array.dtype.name
-        return keras.Input(array.shape[1:], dtype=dtype)
+        name = "_".join(map(str, path)).replace("/", "_") or None  # Keras wants a dict's keys.
+        return keras.Input(array.shape[1:], dtype=dtype, name=name)
 
-    declared = keras.tree.map_structure(declare, inputs)
+    flat = [declare(*pair) for pair in keras.tree.flatten_with_path(inputs)]
+    declared = keras.tree.pack_sequence_as(inputs, flat)
     try:
         graph = as_graph(model, (declared,), {}, training=False)
     except Exception as error:  # From the user's own `call`.
@@ -132,7 +134,6 @@ class _Rounding:
         self, graph: Graph, names: Names, bits: int, wanted: dict[int, bool] | None
     ) -> None:
         self._graph, self._names, self._bits, self._wanted = graph, names, bits, wanted
-        self._calls = Counter(id(step.operation) for step in graph.steps)
         self._tensors: dict[Value, Any] = {}
         self._rounded: dict[Value, Rounded] = {}
         self._makers: dict[Value, str] = {}
@@ -180,8 +181,10 @@ class _Rounding:
                 return "`layers` leaves it out"
             if type(operation) in WEIGHTED:
                 return why_not_weighted(operation)
-            has_positions = len(step.inputs[0].shape) in (3, 4)
-            return None if has_positions else "it follows no layer that it could be folded into"
+            # A table's own columns may differ too much in scale for one step.
+            rank, is_rounded = len(step.inputs[0].shape), step.inputs[0] in self._rounded
+            can_scale = rank in (3, 4) or (rank == 2 and is_rounded)
+            return None if can_scale else "it follows no layer that it could be folded into"
         if _kind(step) not in (*_MOVING, *_AVERAGING, *_FUSING, *_RESCALING, *_LIMITS):
             return f"this {type(operation).__name__} has no int8 form here"
         return None
@@ -190,7 +193,11 @@ class _Rounding:
         given = [self._on_levels(value) for value in step.inputs]
         kind, value = _kind(step), step.outputs[0]
         is_weighted = type(step.operation) in WEIGHTED or _normalizes_channels(step)
-        if is_weighted:
+        if _normalizes_channels(step) and len(value.shape) == 2:
+            sequence = self._reshaped(step, given[0].tensor, (1, value.shape[1]))
+            _, sequence = self._weighted(step, Rounded(sequence, given[0].range))
+            tensor = self._reshaped(step, sequence, value.shape[1:])
+        elif is_weighted:
             value, tensor = self._weighted(step, given[0])
         else:
             tensors = {v: rounded.tensor for v, rounded in zip(step.inputs, given, strict=True)}
@@ -200,13 +207,16 @@ class _Rounding:
             for value, tensor in zip(step.outputs, outputs, strict=True):
                 self._tensors[value], self._rounded[value] = tensor, Rounded(tensor, given[0].range)
             return
-        after = self._only_reader(value)
+        after, cap = self._only_reader(value), None
         if (is_weighted or kind in _FUSING) and after and _kind(after) == "ReLU":
             self._tensors[value] = tensor
             value, tensor = after.outputs[0], after.operation(tensor)
+            cap = after.operation.max_value
         name = self._names(f"{self._name(step)}_rounded")
         lowest, highest = _LIMITS.get(kind or "") or self._bounds(value)
-        layer = RoundActivations(lowest, highest, kind in _LIMITS, name=name, dtype="float32")
+        layer = RoundActivations(
+            lowest, cap or highest, kind in _LIMITS, name=name, dtype="float32"
+        )
         like = (given[0].range,) if kind in _AVERAGING else ()
         self._rounded[value] = Rounded(*layer(tensor, *like))
         self._tensors[value] = self._rounded[value].tensor
@@ -216,8 +226,9 @@ class _Rounding:
         layer, value, normalization = step.operation, step.outputs[0], None
         after = self._only_reader(value)
         if _normalizes_channels(step):
-            layer, normalization = channel_scaling(given.tensor.shape, f"{layer.name}_input"), layer
-        elif after and _normalizes_channels(after) and self._called_once(step, after):
+            normalization = _rebuilt(layer, given.tensor.shape)
+            layer = channel_scaling(given.tensor.shape, f"{layer.name}_input")
+        elif after and _normalizes_channels(after) and self._always_together(step, after):
             value, normalization = after.outputs[0], after.operation
         key = id(step.operation)
         if key not in self._wrappers:
@@ -226,8 +237,12 @@ class _Rounding:
             self._wrappers[key] = RoundWeights(
                 layer, normalization, self._bits, is_new, name=name, dtype="float32"
             )
-            self.wrapped[key] = step.operation
+            self.wrapped[key] = normalization if _normalizes_channels(step) else layer
         return value, self._wrappers[key](*given)
+
+    def _reshaped(self, step: Step, tensor: Any, shape: tuple) -> Any:
+        name = self._names(f"{self._name(step)}_reshaped")
+        return layers.Reshape(shape, name=name, dtype="float32")(tensor)
 
     def _on_levels(self, value: Value) -> Rounded:
         """Rounds what comes from an input or a float layer. Float layers still read it as it is."""
@@ -240,8 +255,13 @@ class _Rounding:
     def _name(self, step: Step) -> str:
         return self._names.wanted(step.operation.name)
 
-    def _called_once(self, *steps: Step) -> bool:
-        return all(self._calls[id(step.operation)] == 1 for step in steps)
+    def _always_together(self, first: Step, second: Step) -> bool:
+        """Whether the second layer is called just where it alone reads the first one."""
+        firsts, seconds = (
+            [own for own in self._graph.steps if own.operation is step.operation]
+            for step in (first, second)
+        )
+        return {self._only_reader(step.outputs[0]) for step in firsts} == set(seconds)
 
     def _bounds(self, value: Value) -> tuple:
         reader = self._only_reader(value)
@@ -262,6 +282,15 @@ class _Rounding:
     def _call(step: Step, tensors: dict[Value, Any]) -> list[Any]:
         args, kwargs = arguments(step, tensors)
         return keras.tree.flatten(step.operation(*args, **kwargs))
+
+
+def _rebuilt(normalization: Any, shape: tuple) -> Any:
+    """A copy for inputs of this shape, whose rank may be another."""
+    with copying(normalization):
+        twin = fresh_layer(normalization, {"axis": -1})
+    twin.build(shape)
+    copy_state(normalization, twin)
+    return twin
 
 
 def _normalizes_channels(step: Step) -> bool:

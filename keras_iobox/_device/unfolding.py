@@ -14,7 +14,7 @@ from keras_iobox._graph.copying import copy_state, copy_variable, copying, fresh
 from keras_iobox._graph.geometry import channel_axis
 from keras_iobox._graph.graph import Entry, Graph, Step, Value
 from keras_iobox._graph.layers import own_weights, unsupported
-from keras_iobox._keras_internals.layers import comes_with_keras, has_mask, op_name
+from keras_iobox._keras_internals.layers import comes_with_keras, has_mask, op_name, op_setting
 
 WEIGHTED = (
     layers.Dense,
@@ -39,15 +39,6 @@ _ACTIVATION_OPS = {
     "HardSigmoid": "hard_sigmoid",
     "HardSilu": "hard_silu",
 }
-# Scale and offset, for an operation between a tensor on the left and a number.
-_WITH_A_NUMBER: dict[str | None, Callable[[float], tuple[float, float]]] = {
-    "Add": lambda number: (1, number),
-    "Subtract": lambda number: (1, -number),
-    "Multiply": lambda number: (number, 0),
-    "Divide": lambda number: (1 / number, 0),
-    "TrueDivide": lambda number: (1 / number, 0),
-}
-
 
 # Beyond these inputs an activation is constant, to within a tenth of a step of its output or so.
 # A hard function's bound is a little past its corner, since the zero point moves a range's ends.
@@ -142,6 +133,10 @@ class Unfolding:
     def _simpler(self, operation: Any, args: tuple, tensors: list[Any]) -> Any:
         """The outputs, from layers that the runtimes have in int8. None if it is one already."""
         kind, name, x = type(operation), operation.name, tensors[0]
+        if op_name(operation) == "Reshape" and _new_shape(operation)[0] is None:
+            # `ops.shape(x)[0]` was None as the block was traced.
+            shape = _new_shape(operation)[1:]
+            return layers.Reshape(shape, name=self._names(name), dtype="float32")(x)
         if x.dtype != "float32":
             return None
         if kind in (*WEIGHTED, *_HALVES) and not why_not_weighted(operation):
@@ -154,11 +149,10 @@ class Unfolding:
             return self._activated(x, keras.activations.get(activation), name)
         if kind is layers.Rescaling and np.ndim(operation.scale) == np.ndim(operation.offset) == 0:
             return self._rescaled(x, operation.scale, operation.offset, name)
-        if op_name(operation) in _WITH_A_NUMBER and len(args) == 2:
-            commutes = op_name(operation) in ("Add", "Multiply")
-            number = args[0] if commutes and args[1] is x else args[1]
-            if isinstance(number, Real) and number:
-                return self._rescaled(x, *_WITH_A_NUMBER[op_name(operation)](float(number)), name)
+        if affine := _scale_and_offset(operation, args):
+            return self._rescaled(x, *affine, name)
+        if kind is layers.TimeDistributed and type(operation.layer) is layers.Dense:
+            return self._simpler(operation.layer, args, tensors)
         if kind in (layers.Add, layers.Multiply, layers.Average):
             merge = layers.Multiply if kind is layers.Multiply else layers.Add
             for other in tensors[1:]:
@@ -283,6 +277,28 @@ def channel_scaling(shape: tuple, name: str, scales: Any = 1, offsets: Any = 0) 
     return layer
 
 
+def _scale_and_offset(operation: Any, args: tuple) -> tuple[float, float] | None:
+    """(a, b), if this call of `keras.ops` gives a * x + b for a tensor x, and a is not zero."""
+    match op_name(operation), args:
+        case "Negative", _:
+            return -1, 0
+        case "Add", (_, Real() as number) | (Real() as number, _):
+            return 1, float(number)
+        case "Subtract", (_, Real() as number):
+            return 1, -float(number)
+        case "Subtract", (Real() as number, _):
+            return -1, float(number)
+        case "Multiply", (_, Real() as number) | (Real() as number, _) if number:
+            return float(number), 0
+        case "Divide" | "TrueDivide", (_, Real() as number) if number:
+            return 1 / float(number), 0
+    return None
+
+
+def _new_shape(reshape: Any) -> tuple:
+    return tuple(keras.tree.flatten(op_setting(reshape, "newshape"))) or (1,)
+
+
 def _without_name(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key != "name"}
 
@@ -315,13 +331,19 @@ def _traced(layer: Any, args: tuple, kwargs: dict[str, Any]) -> Graph | None:
 def as_graph(layer: keras.Layer, args: tuple, kwargs: dict, training: bool) -> keras.Model:
     """What the layer's `call` does to symbolic tensors like those in the arguments."""
 
+    names = Names([])
+
     def fresh(leaf: Any) -> Any:
-        is_tensor = isinstance(leaf, keras.KerasTensor)
-        return keras.Input(batch_shape=leaf.shape, dtype=leaf.dtype) if is_tensor else leaf
+        if not isinstance(leaf, keras.KerasTensor):
+            return leaf
+        return keras.Input(batch_shape=leaf.shape, dtype=leaf.dtype, name=names(leaf.name))
 
     args, kwargs = keras.tree.map_structure(fresh, (args, kwargs))
     mode = {"training": training} if "training" in inspect.signature(layer.call).parameters else {}
     graph = keras.Model(_tensors_in((args, kwargs)), layer.call(*args, **kwargs, **mode))
     if {id(weight) for weight in graph.weights} != {id(weight) for weight in layer.weights}:
         raise ValueError("it uses a weight without calling that weight's layer")
+    reshapes = (step.operation for step in Graph(graph).steps)
+    if any(op_name(own) == "Reshape" and None in _new_shape(own)[1:] for own in reshapes):
+        raise ValueError("it reshapes to a length that is only known when it runs")
     return graph
