@@ -3,11 +3,11 @@
 import inspect
 import os
 import pickle
+import re
 import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ import numpy as np
 from keras_iobox._data import to_numpy
 from keras_iobox._device import flatbuffer
 from keras_iobox._device.layers import HIGHEST_LEVEL, RoundActivations, RoundWeights, step_of
+from keras_iobox._device.ranges import inference_graph
 from keras_iobox._device.runtimes import Example, quietly
 from keras_iobox._files.storage import scratch_folder
 from keras_iobox._graph.copying import loadable_configs
@@ -41,7 +42,7 @@ def as_trained(aware: keras.Model, structure: Any, examples: list[Example]) -> b
     """
     import tensorflow as tf
 
-    graph, kernel_steps = Graph(aware), []
+    graph, kernel_steps = inference_graph(aware), []
     fake_quant = tf.quantization.fake_quant_with_min_max_vars
 
     def weighted(layer: RoundWeights, inputs: Any, limits: np.ndarray) -> Any:
@@ -79,20 +80,14 @@ def as_trained(aware: keras.Model, structure: Any, examples: list[Example]) -> b
                 elif _is_clipped_by_rounding(graph, step):
                     outputs = given
                 elif getattr(layer, "weights", None):
-                    outputs = _infer(step, list(map(fenced, given)))
+                    outputs = step.run({value: fenced(tensors[value]) for value in step.inputs})
                 else:
-                    outputs = _infer(step, given)
+                    outputs = step.run(tensors)
             tensors.update(zip(step.outputs, outputs, strict=True))
         return [tensors[value] for value in graph.outputs]
 
     converted = flatbuffer.without_fences(_converted(run, examples[0]))
     return flatbuffer.set_kernel_steps(converted, kernel_steps)
-
-
-def _infer(step: Step, inputs: list[Any]) -> list[Any]:
-    """An augmentation layer acts unless it is told that this is not training."""
-    mode = {"training": False} if isinstance(step.operation, keras.Layer) else {}
-    return replace(step, kwargs=step.kwargs | mode).run(dict(zip(step.inputs, inputs, strict=True)))
 
 
 def _is_clipped_by_rounding(graph: Graph, step: Step) -> bool:
@@ -131,7 +126,15 @@ def _converted(run: Callable[..., Any], example: Example, calibration: Any = Non
         converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         converter.representative_dataset = calibration
-        return converter.convert()
+        try:
+            return converter.convert()
+        except Exception as error:  # Its class is private, and its message has the whole graph.
+            if unknown := set(re.findall(r"'tf\.(\w+)' op is neither", str(error))):
+                raise ValueError(
+                    f"LiteRT has no form of TensorFlow's {sorted(unknown)} as they are used here. "
+                    "Replace the layers that use these, or leave them to the app."
+                ) from error
+            raise
 
 
 def convert(jobs: list[Job], structure: Any, examples: list[Example]) -> list[bytes | str]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -16,17 +16,19 @@ from keras_iobox._device.ranges import (
     channel_ranges,
     in_float,
     infer,
+    inference_graph,
     set_ranges,
     watch_activations,
 )
 from keras_iobox._graph.geometry import Geometry, channel_axis, describe
 from keras_iobox._graph.graph import Graph, Step, Value
-from keras_iobox._graph.probes import inference, together
+from keras_iobox._graph.probes import inference, on_output, together
 from keras_iobox._keras_internals.layers import on_call, op_name
 from keras_iobox._methods.grids import rms
 from keras_iobox._methods.least_squares import Moments
 from keras_iobox._methods.rounding import round_with_feedback
 from keras_iobox._projections import plan
+from keras_iobox._pruning.calibration import as_table
 
 # For these, f(s * x) = s * f(x), with any s above zero for each channel.
 _HOMOGENEOUS = (
@@ -49,6 +51,9 @@ _BINS = 2048  # Eight to a step.
 _SHARES = np.linspace(0.1, 1, 19)  # Of each end of a range, to clip at.
 _WIDEST_GRAM = 2048  # 16 MB in float32, and those of all layers are held at once.
 _GRAM_ROWS = 4 * _WIDEST_GRAM
+# Times a typical input's mean square. From about 1 / 24 on, `round_with_feedback` takes its widest
+# step, which is one level. Far above that, it shrinks the weights that read narrow channels.
+_BIT_PRICE = 1 / 16
 
 
 def calibrate(aware: keras.Model, batches: list[Batch]) -> None:
@@ -56,7 +61,9 @@ def calibrate(aware: keras.Model, batches: list[Batch]) -> None:
     even_out_channels(aware, batches)
     set_ranges(channel_ranges(aware, batches))
     clip_ranges(aware, batches)
+    means = float_means(aware, batches)
     round_kernels(aware, batches)
+    correct_biases(aware, batches, means)
 
 
 def even_out_channels(aware: keras.Model, batches: list[Batch]) -> None:
@@ -168,13 +175,9 @@ def _output_rounders(aware: keras.Model) -> list[Any]:
 
 
 def round_kernels(aware: keras.Model, batches: list[Batch]) -> None:
-    """Round each kernel with error feedback, and take the mean of what error is left off its bias.
-
-    With x the float inputs, the bias gains mean(W x - rounded(W) x) for each output channel.
-    """
-    geometries = {own: _geometry(own) for own in aware.layers if isinstance(own, RoundWeights)}
-    moments = {layer: Moments() for layer in geometries if _takes_feedback(layer)}
-    means: dict[RoundWeights, list[np.ndarray]] = defaultdict(list)
+    """Round each kernel with error feedback: later weights make up for the errors of earlier."""
+    moments = {layer: Moments() for layer in _weighted(aware) if _takes_feedback(layer)}
+    geometries = {layer: _geometry(layer) for layer in moments}
     calls, input_steps = [], {}
 
     def watch(layer: RoundWeights, call: Callable[..., Any], x: Any, limits: Any, **kw: Any) -> Any:
@@ -183,29 +186,73 @@ def round_kernels(aware: keras.Model, batches: list[Batch]) -> None:
         return call(x, limits, **kw)
 
     for seed, batch in enumerate(batches):
-        taps = (on_call(layer, functools.partial(watch, layer)) for layer in geometries)
+        taps = (on_call(layer, functools.partial(watch, layer)) for layer in moments)
         with inference(), in_float(aware), together(taps):
             infer(aware, batch)
         while calls:
             layer, x = calls.pop()
-            means[layer].append(to_numpy(x).mean(axis=0, keepdims=True))
-            if layer in moments:
-                patches = geometries[layer].patches(x, _GRAM_ROWS // len(batches) + 1, seed)
-                moments[layer].add(patches.reshape(len(patches), 1, -1))
+            patches = geometries[layer].patches(x, _GRAM_ROWS // len(batches) + 1, seed)
+            moments[layer].add(patches.reshape(len(patches), 1, -1))
     for layer in geometries:
-        kernel, bias = layer.layer.kernel, layer.layer.bias
-        before = to_numpy(kernel)
-        steps = to_numpy(
-            layer.along_channels(layer.kernel_steps(*layer.folded(), input_steps[layer]))
-        )
-        levels = np.rint(before / steps)
-        if layer in moments and (gram := moments.pop(layer).mean_product()).any() and before.any():
-            levels = _levels_with_feedback(before / steps, gram)
-            kernel.assign(levels * steps)
-        error, zeros = to_tensors((before - levels * steps, np.zeros(bias.shape, "float32")))
-        shifts = [to_numpy(layer.apply(to_tensors(mean), error, zeros)) for mean in means[layer]]
-        shift = np.concatenate([own.reshape(-1, own.shape[-1]) for own in shifts]).mean(axis=0)
-        bias.assign(to_numpy(bias) + shift)
+        kernel, gram = to_numpy(layer.layer.kernel), moments.pop(layer).mean_product()
+        if gram.any() and kernel.any():
+            steps = to_numpy(layer.kernel_steps(*layer.folded(), input_steps[layer]))
+            layer.layer.kernel.assign(_levels_with_feedback(kernel / steps, gram) * steps)
+
+
+def float_means(aware: keras.Model, batches: list[Batch]) -> dict[RoundWeights, np.ndarray]:
+    """The mean of each channel that each layer gives in float, over rows and positions."""
+    seen = defaultdict(list)
+
+    def note(layer: RoundWeights, tensor: Any) -> Any:
+        seen[layer].append(_channel_sums(tensor))
+        return tensor
+
+    # A gate reads a tensor that is cut off where it saturates, so its mean rightly differs.
+    mixing = (layer for layer in _weighted(aware) if not layer.only_scales)
+    taps = (on_output(layer, functools.partial(note, layer)) for layer in mixing)
+    with inference(), in_float(aware), together(taps):
+        for batch in batches:
+            infer(aware, batch)
+    return {layer: _mean(sums) for layer, sums in seen.items()}
+
+
+def correct_biases(
+    aware: keras.Model, batches: list[Batch], means: dict[RoundWeights, np.ndarray]
+) -> None:
+    """Shift each bias so that its channel has these `means` in the rounded model too.
+
+    The layers go in order, so each makes up for the rounding of all weights and activations before
+    it. Those errors do not average out where many pixels are alike, as in a plain background.
+    """
+    graph = inference_graph(aware)
+    calls = Counter(step.operation for step in graph.steps)
+    runs = [graph.feed(to_tensors(batch.x)) for batch in batches]
+    for step in graph.steps:
+        layer = step.operation
+        if layer in means and calls[layer] == 1:
+            with inference():
+                found = _mean([_channel_sums(step.run(tensors)[0]) for tensors in runs])
+            gains = to_numpy(layer.folded()[0])
+            shift = np.divide(means[layer] - found, gains, np.zeros_like(gains), where=gains != 0)
+            layer.layer.bias.assign(to_numpy(layer.layer.bias) + shift)
+        with inference():
+            for tensors in runs:
+                graph.advance(step, tensors)
+
+
+def _channel_sums(tensor: Any) -> tuple[np.ndarray, int]:
+    rows = as_table(to_numpy(tensor))
+    return rows.sum(axis=0, dtype=np.float64), len(rows)
+
+
+def _mean(sums: list[tuple[np.ndarray, int]]) -> np.ndarray:
+    totals, counts = zip(*sums, strict=True)
+    return (np.sum(totals, axis=0) / sum(counts)).astype("float32")
+
+
+def _weighted(aware: keras.Model) -> list[RoundWeights]:
+    return [layer for layer in aware.layers if isinstance(layer, RoundWeights)]
 
 
 def _takes_feedback(layer: RoundWeights) -> bool:
@@ -217,8 +264,8 @@ def _takes_feedback(layer: RoundWeights) -> bool:
 def _levels_with_feedback(exact: np.ndarray, gram: np.ndarray) -> np.ndarray:
     """Whole levels for a kernel in units of its steps. Each channel's largest keeps the step."""
     matrix = exact.reshape(len(gram), -1)
-    # A bit is priced so high that the step is the widest allowed, which is one.
-    levels, step = round_with_feedback(matrix, gram, float(gram.diagonal().max()), 1 / rms(matrix))
+    price = _BIT_PRICE * float(max(np.median(gram.diagonal()), gram.diagonal().mean() / 10))
+    levels, step = round_with_feedback(matrix, gram, price, 1 / rms(matrix))
     levels = np.clip(np.rint(levels * step), -HIGHEST_LEVEL, HIGHEST_LEVEL)
     largest = np.abs(matrix) == np.abs(matrix).max(axis=0)
     return np.where(largest, np.rint(matrix), levels).reshape(exact.shape).astype("float32")

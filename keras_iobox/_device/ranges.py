@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_iobox._data import Batch, to_numpy, to_tensors
 from keras_iobox._device.layers import RoundActivations, RoundWeights
+from keras_iobox._graph.graph import Graph
 from keras_iobox._graph.layers import parts
 from keras_iobox._graph.probes import inference, on_output, together
 from keras_iobox._keras_internals.layers import on_call
@@ -18,6 +19,15 @@ from keras_iobox._keras_internals.layers import on_call
 def infer(model: keras.Model, batch: Batch) -> Any:
     """An augmentation layer acts unless it is told that this is not training."""
     return model(to_tensors(batch.x), training=False)
+
+
+def inference_graph(model: keras.Model) -> Graph:
+    """The model's calls, each told the same."""
+    graph = Graph(model)
+    for step in graph.steps:
+        if isinstance(step.operation, keras.Layer):
+            step.kwargs["training"] = False
+    return graph
 
 
 def rounders(model: keras.Model) -> list[RoundActivations]:
