@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_iobox._arguments import check_choice
 from keras_iobox._data import Batch, has_preprocessor, is_text, to_numpy
+from keras_iobox._device import measuring, unit_rules  # noqa: F401  (fills the table of rules)
 from keras_iobox._device.corrections import even_out_channels
 from keras_iobox._device.layers import RoundWeights
 from keras_iobox._device.ranges import channel_ranges, in_float, infer, is_aware, set_ranges
@@ -63,7 +64,8 @@ def quantize_aware(
             and are no faster.
         layers: The layers to quantize: layers, names, or a function from a layer to True or False.
             The others stay in float. By default, all that can be.
-        verbose: 1 prints which layers stay in float, and why.
+        verbose: 1 prints which layers stay in float and why, and how far rounding moves the
+            outputs.
 
     Example:
 
@@ -100,6 +102,9 @@ def quantize_aware(
         print(f"{model.name}: {count} layers with {weight_bits}-bit weights")
         for name, reason in skipped.items():
             print(f"  skipped {name}: {reason}")
+        outputs = (measuring.model_outputs(own, calibration.withheld) for own in (model, aware))
+        error = measuring.agreement(*outputs).error
+        print(f"  before training, outputs are off by {error:.2f} of their standard deviation")
     return aware
 
 

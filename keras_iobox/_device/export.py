@@ -1,6 +1,7 @@
 """Writing an integer file, once it has been run and found to agree with its model."""
 
 import os
+import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,9 +24,9 @@ from keras_iobox._graph.surgery import check_built_and_finite
 from keras_iobox._keras_internals.layers import as_function
 from keras_iobox._keras_internals.saving import files
 
-# In standard deviations of an output: beyond the first a file is refused, and within the second
-# it is close enough for fewer float operations to count for more than a smaller error.
-_BAD_ERROR, _SMALL_ERROR = 0.3, 0.1
+# In standard deviations of an output. Beyond the first a file is refused, and beyond the second
+# there is a warning. Within the third, fewer float operations count for more than a smaller error.
+_BAD_ERROR, _NOTABLE_ERROR, _SMALL_ERROR = 0.3, 0.15, 0.1
 _RANDOM_ROWS = 64  # They give an rms error to about a tenth.
 
 
@@ -40,7 +41,8 @@ class Export:
         peak_activation_bytes: The most that the tensors in use take at any one operation. A
             runtime needs more, for its scratch buffers and its own records.
         error: The rms difference between the file's outputs and the Keras model's, over their
-            standard deviation across rows. With several outputs, the largest.
+            standard deviation across rows. A regression's columns each count against their own.
+            With several outputs, the largest.
         same_top_class: The share of rows on which the file's largest output is the model's. None
             for a model with a single number as its output.
         rows: How many rows the two were compared on.
@@ -103,7 +105,7 @@ def export(model: keras.Model, path: str | os.PathLike, data: Any = None) -> Exp
 
     Raises:
         ValueError: If the file's `error` is above 0.3. The message names the first layer at which
-            the file departs from the model. Nothing is written.
+            the file departs from the model. Nothing is written. Above 0.15, there is a warning.
 
     Example:
 
@@ -134,9 +136,14 @@ def export(model: keras.Model, path: str | os.PathLike, data: Any = None) -> Exp
             f"The cause: {next(iter(failures.values()))}"
         )
     best = min(candidates.values(), key=_Candidate.rank)
+    on_random_rows = data is None and model not in checking_rows
     if best.agreement.error > _BAD_ERROR:
         departure = _departure(jobs, candidates, checking[0])
-        raise _disagreement(model, best, departure, data is None and model not in checking_rows)
+        raise ValueError(
+            f"The int8 file of the model {model.name!r} disagrees with it, so nothing was written: "
+            f"its outputs are off by {best.agreement.error:.2f} of their standard deviation, and "
+            f"{_BAD_ERROR} is the most allowed. {departure} {_advice(best, on_random_rows)}"
+        )
     record = Export(
         path=path,
         bytes=len(best.runtime.content),
@@ -151,6 +158,13 @@ def export(model: keras.Model, path: str | os.PathLike, data: Any = None) -> Exp
         method=best.method,
         failed=failures,
     )
+    if record.error > _NOTABLE_ERROR:
+        warnings.warn(
+            f"The outputs of {path} are off by {record.error:.2f} of their standard deviation, "
+            f"which can cost points of accuracy. Score the file on your test rows. "
+            f"{_advice(best, on_random_rows)}",
+            stacklevel=2,
+        )
     storage.write(path, best.runtime.content)
     return record
 
@@ -237,7 +251,10 @@ def _jobs(
     except ValueError as error:  # The converter may still follow the model by itself.
         return stock, {"corrected": str(error)}
     calibrate(aware, calibrating)
-    return {"corrected": (converter.as_trained, aware)} | stock, {}
+    jobs: dict[str, converter.Job] = {"corrected": (converter.as_trained, aware)}
+    if any(part.compute_dtype in ("float16", "bfloat16") for part in parts(model)):
+        return jobs, {"stock": "the converter takes no layers in half precision"}
+    return jobs | stock, {}
 
 
 def _structure(model: keras.Model, inputs: Any = None) -> Any:
@@ -278,20 +295,13 @@ def _departure(
     return f"It first departs at the layer {found[0]!r}, with an error of {found[1]:.2f}."
 
 
-def _disagreement(
-    model: keras.Model, best: _Candidate, departure: str, on_random_rows: bool
-) -> ValueError:
+def _advice(best: _Candidate, on_random_rows: bool) -> str:
     if on_random_rows:
-        advice = "That was on random inputs, which may mislead: pass real ones as `data`."
-    elif best.method == "aware":
-        advice = "Leave that layer in float, with `layers=` of `quantize_aware`."
-    else:
-        advice = (
-            "Train it to bear the rounding: `aware = quantize_aware(model, data)`, then "
-            "`aware.fit(...)` and `export(aware, path)`. `layers=` there leaves parts in float."
-        )
-    return ValueError(
-        f"The int8 file of the model {model.name!r} disagrees with it, so nothing was written: "
-        f"its outputs are off by {best.agreement.error:.2f} of their standard deviation, and "
-        f"{_BAD_ERROR} is the most allowed. {departure} {advice}"
+        return "That was on random inputs, which may mislead: pass real ones as `data`."
+    if best.method == "aware":
+        return "`layers=` of `quantize_aware` leaves sensitive layers in float."
+    return (
+        "Train the model to bear the rounding: `aware = quantize_aware(model, data)`, then "
+        "`aware.fit(...)` and `export(aware, path)`. `layers=` there leaves parts in float, which "
+        "a last layer needs if its outputs differ widely in scale."
     )

@@ -23,6 +23,8 @@ _TIMING_SECONDS, _FEWEST_RUNS = 0.1, 9
 _TRACED_ROWS = 16  # Enough for an rms, even of a tensor with a few numbers a row.
 # A tensor departs at this share of the largest error that any tensor has.
 _DEPARTURE = 0.25
+_MOST_QUANTITIES = 16  # More columns are taken for features, of which the narrow matter little.
+_CONSTANT = 1e-4  # A standard deviation over the mean, below which it may be float32's own error.
 
 
 class Agreement(NamedTuple):
@@ -30,6 +32,7 @@ class Agreement(NamedTuple):
 
     Attributes:
         error: The largest rms difference of any output, over its standard deviation across rows.
+            A regression's columns each count against their own.
         same_top_class: The share of rows and positions whose largest output is the same one, for
             the output where that is lowest. None if no output has several columns.
     """
@@ -72,7 +75,16 @@ def agreement(expected: list[np.ndarray], found: list[np.ndarray]) -> Agreement:
         if old.shape[1] > 1
     ]
     finite = all(np.isfinite(table).all() for table in (*before, *after))
-    return Agreement(distance(before, after) if finite else np.inf, min(shares, default=None))
+    pairs = zip(before, after, strict=True)
+    by_column = [_channel_error(old, new) for old, new in pairs if _may_differ_in_scale(old)]
+    error = max([distance(before, after), *by_column]) if finite else np.inf
+    return Agreement(error, min(shares, default=None))
+
+
+def _may_differ_in_scale(table: np.ndarray) -> bool:
+    """Whether the columns may be separate quantities, of which one step wipes out the small."""
+    are_probabilities = table.min() >= 0 and table.max() <= 1
+    return table.shape[1] <= _MOST_QUANTITIES and not are_probabilities
 
 
 def latency(runtime: Runtime, example: Example) -> float:
@@ -121,7 +133,7 @@ def _channel_error(expected: np.ndarray, found: np.ndarray) -> float:
 
     An error over the whole tensor would hide the narrow channels that rounding wipes out.
     """
-    variances = as_table(expected).var(axis=0)
+    variances = as_table(expected).var(axis=0, dtype=np.float64)
     errors = np.square(as_table(found - expected)).mean(axis=0)
-    varies = variances > 0
+    varies = variances > np.square(_CONSTANT * as_table(expected).mean(axis=0))
     return rms(np.sqrt(np.minimum(errors[varies] / variances[varies], 1))) if varies.any() else 0

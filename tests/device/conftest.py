@@ -46,14 +46,14 @@ def network():
 
 @pytest.fixture
 def uneven():
-    """Makes a model whose first hidden unit is 10,000 times as wide as the rest, and its inputs."""
+    """Makes a model whose first hidden unit is 1,000 times as wide as the rest, and its inputs."""
 
     def make(activation):
         stack = [layers.Dense(6, name="plain"), layers.Dense(8, activation, name="wide")]
         model = keras.Sequential([keras.Input((4,)), *stack, layers.Dense(3)])
         weights = model.get_weights()
-        weights[2][:, 0] *= 1e4
-        weights[4][0] /= 1e4
+        weights[2][:, 0] *= 1e3
+        weights[4][0] /= 1e3
         model.set_weights(weights)
         return model, np.random.default_rng(0).normal(size=(256, 4)).astype("float32")
 

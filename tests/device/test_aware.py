@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from keras import layers
 import keras_iobox as iobox
 from keras_iobox._device.layers import RoundActivations, RoundWeights
 from keras_iobox._graph.layers import parts
+from keras_iobox._graph.probes import weight_gradients
 
 
 def error(found, expected):
@@ -47,8 +50,9 @@ def test_activations_are_rounded_to_a_range_that_follows_training():
     layer.build(x.shape)
     layer.range.assign([-1.0, 1.55])
     assert array(layer(x)[0])[0] == pytest.approx([-1, 0.01, 0.02, 1.55], abs=1e-6)
-    assert array(layer(x, training=True)[1]) == pytest.approx([-1.4, 2.395])
-    assert array(layer(3 * x, training=True)[1])[0] == -2
+    assert array(layer(x, training=True)[1]) == pytest.approx([-1, 1.55])
+    assert array(layer(3 * x, training=True)[1]) == pytest.approx([-1.4, 2.395])
+    assert array(layer(x)[1])[0] == -2
 
 
 def test_every_kind_of_layer_is_quantized_trained_and_saved(network, images, tmp_path, capsys):
@@ -57,7 +61,9 @@ def test_every_kind_of_layer_is_quantized_trained_and_saved(network, images, tmp
     aware = iobox.quantize_aware(network, images)
     images = images[:48]  # As many as calibrate, since JAX compiles each operation for each shape.
     expected = predict(network, images)
-    assert capsys.readouterr().out == f"{network.name}: 8 layers with 8-bit weights\n"
+    counted, compared = capsys.readouterr().out.splitlines()
+    assert counted == f"{network.name}: 8 layers with 8-bit weights"
+    assert "before training, outputs are off by 0." in compared
     assert float(aware.optimizer.learning_rate) == pytest.approx(0.02)
     outputs = predict(aware, images)
     assert 0 < error(outputs, expected) < 0.15
@@ -74,6 +80,16 @@ def test_every_kind_of_layer_is_quantized_trained_and_saved(network, images, tmp
     loaded = keras.saving.load_model(tmp_path / "aware.keras")
     assert np.array_equal(predict(loaded, images), predict(aware, images))
     assert len(loaded.trainable_weights) == len(untrained)
+
+
+def test_a_file_of_the_first_release_opens_whole():
+    """Saved with Keras 3.12. Users have such files, so never write this one again."""
+    aware = keras.saving.load_model(Path(__file__).with_name("aware.keras"))
+    weights = aware.get_weights()
+    assert (len(aware.layers), len(weights)) == (17, 15)
+    assert sum(np.abs(weight).sum() for weight in weights) == pytest.approx(67.49187)
+    x = 2 * np.sin(np.arange(24, dtype="float32") ** 2).reshape(3, 4, 2)
+    assert (256 * predict(aware, x)).tolist() == [[56, 128, 72], [28, 77, 150], [26, 26, 204]]
 
 
 def test_only_an_untrained_normalization_takes_batch_statistics():
@@ -98,6 +114,51 @@ def test_zeros_and_shared_values_are_made_and_kept():
     assert pruned.mean() == 0.5
     assert not array(inner(aware, "first").kernel)[pruned].any()
     assert distinct(inner(aware, "second").kernel) == 4
+
+
+def test_units_are_removed_through_a_gate_and_a_normalization(images):
+    stack = [layers.Conv2D(8, 3, name="wide"), layers.BatchNormalization()]
+    stack += [layers.Activation("silu"), layers.Rescaling(0.5), layers.Conv2D(2, 1)]
+    model = keras.Sequential([keras.Input((6, 6, 3)), *stack])
+    model.weights[0].assign(np.tile(array(model.weights[0])[..., :4], 2))  # Each filter has a twin.
+    stack[1].moving_mean.assign(np.tile([0.1, 0.2, 0.3, 0.4], 2))
+    aware = iobox.quantize_aware(model, images, verbose=0)
+    narrow = iobox.prune_units(aware, images, fraction=0.5, verbose=0)
+    wrapper = narrow.get_layer("wide_int8")
+    assert sorted(array(wrapper.normalization.moving_mean)) == pytest.approx([0.1, 0.2, 0.3, 0.4])
+    assert error(predict(narrow, images), predict(model, images)) < 0.1
+
+
+def test_kernels_have_gradients_in_inference():
+    """Pruning and clustering weigh a kernel's channels by these."""
+    layer, x = wrapped([[0.3], [0.52]], [0.0]), np.array([[1.0, 2.0]], "float32")
+    inputs = keras.ops.convert_to_tensor(x), keras.ops.convert_to_tensor([0.0, 2.0])
+    (slopes,) = weight_gradients([layer.layer.kernel], lambda: keras.ops.sum(layer(*inputs)))
+    assert slopes.tolist() == [[1], [2]]
+
+
+class Gated(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.shared, self.folded = layers.Dense(4), layers.BatchNormalization()
+        self.stepwise = layers.TimeDistributed(layers.Dense(4, "sigmoid"))
+        self.late = layers.BatchNormalization(moving_mean_initializer="ones")
+
+    def call(self, x):
+        a, b = (self.folded(self.shared(x[key])) for key in "ab")
+        mixed = (1 - self.stepwise(a)) * -b
+        return self.late(keras.ops.reshape(mixed, (keras.ops.shape(mixed)[0], -1)))
+
+
+@once
+@pytest.mark.filterwarnings("error:When providing")
+def test_everyday_idioms_leave_nothing_in_float(capsys):
+    x = dict(zip("ab", blobs()[0].reshape(2, -1, 2, 6), strict=True))
+    expected = predict(model := Gated(), x)
+    aware = iobox.quantize_aware(model, x)
+    assert "skipped" not in capsys.readouterr().out
+    assert aware.get_layer(f"{model.shared.name}_int8").normalization is not None
+    assert error(predict(aware, x), expected) < 0.1
 
 
 @once

@@ -30,19 +30,38 @@ def test_evening_out_leaves_the_float_outputs(network, images):
         assert predict(aware, images) == pytest.approx(predict(network, images), abs=1e-3)
 
 
-@pytest.mark.parametrize(
-    "layer", [layers.Conv1D(8, 4), pytest.param(layers.DepthwiseConv1D(4), marks=once)]
-)
-def test_rounded_kernels_err_less_than_the_nearest_levels(layer):
-    """The channels of the inputs go together, which feedback needs, and have a mean."""
+def test_biases_make_up_for_the_rounding_of_weights_and_activations():
+    """Most inputs are a background of 0.3, which lies between two levels."""
+    x = np.full((64, 4, 8), 0.3, "float32")
+    x[:, 0] = np.random.default_rng(0).uniform(0, 50, (64, 8))
+    model = keras.Sequential([keras.Input((4, 8)), layers.Conv1D(8, 1)])
+    aware, batches = calibrated(model, x, bits=4), [Batch(x[:40]), Batch(x[40:])]
+
+    def shift():
+        found, expected = (array(own(x, training=False)) for own in (aware, model))
+        return np.abs((found - expected).mean(axis=(0, 1))).max()
+
+    before = shift()
+    corrections.correct_biases(aware, batches, corrections.float_means(aware, batches))
+    assert shift() < before / 3  # The rest is the rounding of the outputs.
+
+
+@once
+def test_a_kernel_is_rounded_with_feedback_and_not_shrunk():
+    """The inputs go together, which feedback needs, and one is far wider than the others."""
     rng = np.random.default_rng(0)
-    x = (2 + rng.normal(size=(256, 1, 1)) * 0.5 + rng.normal(size=(256, 4, 8)) / 20).astype("f4")
-    model = keras.Sequential([keras.Input((4, 8)), layer])
-    aware = calibrated(model, x, bits=4)
-    before = predict(aware, x) - predict(model, x)
+    x = (rng.normal(size=(256, 1)) + rng.normal(size=(256, 32)) / 20).astype("float32")
+    x[:, 0] = 10 * rng.normal(size=256)
+    aware = calibrated(keras.Sequential([keras.Input((32,)), layers.Dense(16)]), x, bits=4)
+    kernel = aware.trainable_weights[0]
+    exact = array(kernel)
+    steps = np.abs(exact).max(axis=0) / 7
     corrections.round_kernels(aware, [Batch(x)])
-    after = predict(aware, x) - predict(model, x)
-    assert np.abs(after.mean(axis=0)).max() < np.abs(before.mean(axis=0)).max() / 4
+    nearest, found = (
+        x[:, 1:] @ (own - exact)[1:] for own in (np.rint(exact / steps) * steps, array(kernel))
+    )
+    assert found.std() < nearest.std() * 0.7
+    assert np.linalg.norm(array(kernel)) > 0.95 * np.linalg.norm(exact)
 
 
 @once

@@ -9,7 +9,10 @@ from helpers import ROOT, array, assert_same_weights, blobs, fit, mlp, once, pre
 from keras import layers
 
 import keras_iobox as iobox
+from keras_iobox._data import Batch
 from keras_iobox._device import converter, flatbuffer
+from keras_iobox._device.aware import unrounded_copy
+from keras_iobox._device.corrections import calibrate
 
 needs_runtimes = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ("ai_edge_litert", "onnxruntime", "tf2onnx"))),
@@ -128,6 +131,30 @@ def test_a_ruined_model_names_the_layer_and_leaves_the_old_file(uneven, tmp_path
 
 @once
 @needs_runtimes
+def test_a_small_target_beside_a_large_one_is_not_wiped_out_in_silence(tmp_path):
+    model, x = keras.Sequential([keras.Input((12,)), layers.Dense(2)]), blobs()[0]
+    kernel, bias = model.get_weights()
+    kernel /= (x @ kernel).std(axis=0)
+    model.set_weights([kernel * [1000, 1], bias])
+    with pytest.raises(ValueError, match="differ widely in scale"):
+        iobox.export(model, tmp_path / "model.tflite", x)
+    model.set_weights([kernel * [40, 1], bias])
+    with pytest.warns(UserWarning, match="can cost points of accuracy"):
+        iobox.export(model, tmp_path / "model.tflite", x)
+
+
+@once
+@needs_runtimes
+def test_a_hard_sigmoid_at_the_output_stays_below_one(images, tmp_path):
+    stack = [layers.Conv2D(2, 1, activation="hard_sigmoid")]
+    aware = unrounded_copy(keras.Sequential([keras.Input((6, 6, 3)), *stack]), Batch(images)).model
+    calibrate(aware, [Batch(10 * images)])
+    iobox.export(aware, path := tmp_path / "model.tflite", 10 * images)
+    assert run(path, 10 * images).max() == pytest.approx(1)
+
+
+@once
+@needs_runtimes
 def test_a_file_that_departs_from_its_aware_model_is_refused(tmp_path, monkeypatch):
     set_kernel_steps = flatbuffer.set_kernel_steps
 
@@ -188,11 +215,15 @@ def test_augmentation_is_left_out(images, tmp_path):
 def test_bad_arguments_are_refused(tmp_path):
     x, _ = blobs()
     fixed = keras.Sequential([keras.Input((12,), batch_size=8), layers.Dense(2)])
+    dilated = keras.Sequential(
+        [keras.Input((3, 4, 1)), layers.Conv2DTranspose(2, 2, dilation_rate=2)]
+    )
     for model, name, data, message in [
         (mlp(), "model.h5", x, "must end in"),
         (mlp(), "nowhere/model.onnx", x, "does not exist"),
         (mlp(), "model.tflite", None, "needs `data`"),
         (mlp(), "model.tflite", x[:3], "has 3 rows"),
+        (dilated, "model.tflite", x.reshape(-1, 3, 4, 1), "no form of .*Conv2DBackpropInput"),
         (fixed, "model.tflite", x, "batches of 8"),
     ]:
         with pytest.raises((ValueError, FileNotFoundError), match=message):
