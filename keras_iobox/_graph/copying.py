@@ -24,8 +24,14 @@ from keras_iobox._keras_internals.copies import (
     unbuilt_config,
     zeros_for_random_weights,
 )
-from keras_iobox._keras_internals.layers import comes_with_keras, compile_arguments, lora_settings
+from keras_iobox._keras_internals.layers import (
+    comes_with_keras,
+    compile_arguments,
+    lora_settings,
+    original_class,
+)
 from keras_iobox._keras_internals.optimizers import leaf_optimizers
+from keras_iobox._keras_internals.rebuilding import build_all
 from keras_iobox._keras_internals.saving import known_copy, one_copy_each, remember_copy
 from keras_iobox._projections import plan
 from keras_iobox._projections.projection import Narrow
@@ -42,10 +48,11 @@ def loadable_configs(model: keras.Model) -> AbstractContextManager:
 
     edits = []
     for layer in parts(model):
-        parameters = inspect.signature(type(layer).__init__).parameters
+        kind = original_class(layer)
+        parameters = inspect.signature(kind.__init__).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        own_loader = not comes_with_keras(type(layer).from_config)
-        if not (takes_any or own_loader or comes_with_keras(type(layer))):
+        own_loader = not comes_with_keras(kind.from_config)
+        if not (takes_any or own_loader or comes_with_keras(kind)):
             rejected = set(_BASE_KEYS) - set(parameters)
             edits.append(edited_config(layer, functools.partial(without, rejected)))
     return together(edits)
@@ -93,8 +100,8 @@ def fresh_layer(layer: Any, changes: dict[str, Any] | None = None) -> Any:
     """The one copy of a layer or operation, from its config with `changes`, and not built."""
     if (twin := known_copy(layer)) is not None:
         return twin
-    config = {key: _with_fresh_layers(value) for key, value in unbuilt_config(layer).items()}
-    twin = type(layer).from_config(config | (changes or {}))
+    config = unbuilt_config(layer, changes)
+    twin = type(layer).from_config({key: _with_fresh_layers(item) for key, item in config.items()})
     twin.name = layer.name
     if getattr(layer, "activity_regularizer", None) is not None:
         twin.activity_regularizer = layer.activity_regularizer
@@ -124,9 +131,8 @@ def unfilled(twin: Any) -> AbstractContextManager:
 def built_layer(layer: keras.Layer) -> keras.Layer:
     """The one copy of `layer`, built for the same inputs."""
     twin = fresh_layer(layer)
-    if not twin.built and (config := layer.get_build_config()):
-        with unfilled(twin):
-            twin.build_from_config(config)
+    with unfilled(twin):
+        build_all(twin, layer.get_build_config())
     return twin
 
 
@@ -226,5 +232,6 @@ def compile_like(model: keras.Model, source: keras.Model, **changes: Any) -> Non
     if "optimizer" not in changes and isinstance(source.optimizer, keras.optimizers.Optimizer):
         arguments["optimizer"] = _fresh_optimizer(source.optimizer)
     keras.Model.compile(model, **arguments)
-    if type(model) is type(source) and type(source).compile is not keras.Model.compile:
+    same_class = original_class(model) is original_class(source)
+    if same_class and type(source).compile is not keras.Model.compile:
         copy_compile_attributes(source, model, _fresh_optimizer)

@@ -7,11 +7,11 @@ import keras
 import numpy as np
 
 from keras_iobox._data import to_numpy, to_tensors
-from keras_iobox._graph.equivalence import probe_inputs, without_noise
-from keras_iobox._graph.graph import is_plain_graph
+from keras_iobox._graph.equivalence import without_noise
 from keras_iobox._graph.patterns import rows_to_keep
 from keras_iobox._graph.probes import inference, record
 from keras_iobox._graph.readers import Reader
+from keras_iobox._graph.running import all_time_steps_at_once
 from keras_iobox._graph.units import Units
 from keras_iobox._projections import plan
 from keras_iobox._projections.mask import Mask
@@ -21,14 +21,13 @@ _TRAINING_ERROR = 1e-3
 _ROUNDING_ERROR = 1e-6  # A few steps of float32.
 
 
-def find_dead(units: Units, inputs: Any = None) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+def find_dead(units: Units) -> tuple[np.ndarray, dict[int, np.ndarray]]:
     """Which units stay, and what to add to each bias (by id) for the constant ones that go.
 
     A unit is dead if nothing reads it, or if it is constant and its readers can absorb that. It
-    stays all the same if a recorded m:n pattern needs it. `inputs` are the model's
-    `probe_inputs`, if they are at hand.
+    stays all the same if a recorded m:n pattern needs it.
     """
-    constants = _absorbable_constants(units, inputs)
+    constants = _absorbable_constants(units)
     alive = _alive_with_patterns(units, _absorbed(constants))
     shifts = {}
     for reader, values in constants.items():
@@ -44,8 +43,6 @@ def live_inputs(model: keras.Model) -> dict[int, np.ndarray]:
 
     There is no entry for a kernel, or a model, that no rule describes.
     """
-    if not is_plain_graph(model):
-        return {}
     units = Units(model)
     alive = units.alive(_absorbed(_absorbable_constants(units)))
     return {id(variable): alive[rows] for variable, rows in units.row_units()}
@@ -70,28 +67,30 @@ def _absorbed(constants: dict[Reader, np.ndarray]) -> dict[Reader, np.ndarray]:
     return {reader: ~np.isnan(values) for reader, values in constants.items()}
 
 
-def _absorbable_constants(units: Units, inputs: Any = None) -> dict[Reader, np.ndarray]:
+def _absorbable_constants(units: Units) -> dict[Reader, np.ndarray]:
     """The value of each input channel that a reader can absorb; NaN for the others."""
     # The slots of a shared layer describe only its first call.
     readers = [r for r in units.readers if len(r.steps) == 1 and units.constant[r.slots].any()]
     if not readers:
         return {}
-    model = units.model
-    inputs = probe_inputs(model) if inputs is None else inputs
+    model, inputs = units.model, units.probe
     if inputs is None:
         return {}
 
     def received(training: bool, dropped: bool) -> list[list[Any]]:
         run = functools.partial(model, to_tensors(inputs), training=training)
-        with inference(), without_noise(model, dropped):
+        with inference(), without_noise(model, dropped), all_time_steps_at_once(model):
             return record([reader.tap for reader in readers], run)
 
     # A constant must be the same one in training, whatever dropout does to it.
     runs = [received(False, False), received(True, False), received(False, True)]
     # Padding can make a constant depend on the input's size; a zero stays zero at any size.
-    fixed_size = all(None not in value.shape[1:] for value in units.graph.inputs)
+    sizes = [value.shape[1:] for value in units.graph.inputs]
+    fixed_size = bool(sizes) and all(None not in size for size in sizes)
     constants = {}
     for reader, *calls in zip(readers, *runs, strict=True):
+        if any(len(own) != 1 for own in calls):  # A block's code may call it again in training.
+            continue
         usual, training, dropped = (reader.geometry.rows(to_numpy(tensor)) for (tensor,) in calls)
         value = usual[0]
         in_inference = np.isclose([usual, dropped], value, rtol=_ROUNDING_ERROR, atol=0)

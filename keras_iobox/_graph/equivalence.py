@@ -1,5 +1,9 @@
 """Checking on random inputs that a copy computes what its model does, and that a rule is true."""
 
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -7,12 +11,12 @@ import keras
 import numpy as np
 from keras import layers
 
-from keras_iobox._data import to_numpy, to_tensors
+from keras_iobox._data import fixed_batch_size, map_arrays, to_numpy, to_tensors
 from keras_iobox._graph.geometry import Geometry
 from keras_iobox._graph.graph import Step
-from keras_iobox._graph.layers import walk
+from keras_iobox._graph.layers import parts, walk
 from keras_iobox._graph.probes import inference, together
-from keras_iobox._keras_internals.layers import on_call
+from keras_iobox._keras_internals.layers import on_call, without_cell_dropout
 
 # The rms difference that rounding may explain, over the output's rms. A GPU's matrix products keep
 # 10 bits, half precision keeps 8, and normalizing over a few rows magnifies either.
@@ -23,6 +27,8 @@ _NOISE_MARGIN = 3
 _PROBE_ROWS = 4  # BatchNormalization in training needs several.
 # For axes of unknown length: enough for a deep CNN's poolings, or few enough for any text model.
 _PROBE_SIZES = (96, 8)
+
+_REAL_INPUTS: weakref.WeakKeyDictionary[keras.Model, Any] = weakref.WeakKeyDictionary()
 
 _DROPOUTS = (layers.Dropout, layers.GaussianDropout)
 _NOISE = (*_DROPOUTS, layers.AlphaDropout, layers.GaussianNoise)
@@ -38,16 +44,16 @@ def without_noise(model: keras.Model, dropped: bool = False) -> AbstractContextM
         return inputs * 0
 
     noisy = (place.layer for place in walk(model) if isinstance(place.layer, _NOISE))
-    return together(
+    probes = [
         on_call(layer, dropping if dropped and isinstance(layer, _DROPOUTS) else passing)
         for layer in noisy
-    )
+    ]
+    recurrent = (place.layer for place in walk(model) if isinstance(place.layer, layers.RNN))
+    return together([*probes, *map(without_cell_dropout, recurrent)])
 
 
 def probe_inputs(model: keras.Model) -> Any:
-    """Random inputs like those that a model declares; None if it has none, or rejects them."""
-    if not getattr(model, "inputs", None):
-        return None
+    """Random inputs like those that a model declares or was built for; None if it rejects them."""
     rng = np.random.default_rng(0)
 
     def probe(size: int, declared: keras.KerasTensor) -> np.ndarray:
@@ -57,41 +63,79 @@ def probe_inputs(model: keras.Model) -> Any:
         # Zeros and ones are valid ids too, and half of them are padding.
         return rng.integers(2, size=shape).astype(declared.dtype)
 
-    for size in _PROBE_SIZES:
-        declared = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
-        inputs = keras.tree.map_structure(lambda tensor, size=size: probe(size, tensor), declared)
-        try:
-            _run(model, inputs, training=False)
-        except Exception:  # Each backend and layer has its own exceptions.
-            continue
-        return inputs
-    return None
+    is_declared = bool(getattr(model, "inputs", None))
+    for declared in [_declared_inputs(model)] if is_declared else _guessed_inputs(model):
+        for size in _PROBE_SIZES:
+            try:
+                inputs = keras.tree.map_structure(functools.partial(probe, size), declared)
+                for training in (False,) if is_declared else (False, True):
+                    _run(model, inputs, training)
+            except Exception:  # Each backend and layer has its own exceptions.
+                continue
+            return inputs
+    return _REAL_INPUTS.get(model)
 
 
-def _run(model: keras.Model, inputs: Any, training: bool) -> list[np.ndarray]:
-    with inference(), without_noise(model):
+def remember_inputs(model: keras.Model, inputs: Any) -> None:
+    """Have some real `inputs` serve as the `probe_inputs` of a model that rejects made-up ones."""
+    rows = slice(fixed_batch_size(model) or _PROBE_ROWS)
+    _REAL_INPUTS[model] = map_arrays(lambda array: array[rows].copy(), inputs)
+
+
+def _declared_inputs(model: keras.Model) -> Any:
+    return model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+
+
+def _guessed_inputs(model: keras.Model) -> Iterator[Any]:
+    """A subclassed model records the shapes of its first batch, but no dtypes."""
+
+    def guess(any_rows: bool, dtype: str, shape: Any) -> keras.KerasTensor:
+        return keras.KerasTensor((None if any_rows or not shape else shape[0], *shape[1:]), dtype)
+
+    shapes = (model.get_build_config() or {}).get("input_shape")
+    if shapes is not None:
+        for choice in itertools.product((True, False), ("float32", "int32")):
+            yield keras.tree.map_shape_structure(functools.partial(guess, *choice), shapes)
+
+
+def _run(model: keras.Model, inputs: Any, training: bool, weights: Any = ()) -> list[np.ndarray]:
+    with inference(weights), without_noise(model):
         outputs = model(to_tensors(inputs), training=training)
     tensors = (tensor for tensor in keras.tree.flatten(outputs) if tensor is not None)
     return [array for array in map(to_numpy, tensors) if array.dtype.kind in "biuf"]
 
 
+def tolerance_for(model: keras.Model, training: bool) -> float:
+    inside = parts(model)
+    halved = any(layer.compute_dtype in ("float16", "bfloat16") for layer in inside)
+    normalized = training and any("BatchNorm" in type(layer).__name__ for layer in inside)
+    return _LOOSE_TOLERANCE if halved or normalized else _TOLERANCE
+
+
 def difference(
-    model: keras.Model, twin: keras.Model, inputs: Any, training: bool = False
+    model: keras.Model, twin: keras.Model, inputs: Any, training: bool = False, weights: Any = ()
 ) -> str | None:
-    """How the two models' outputs for `inputs` differ, if by more than rounding or sampling."""
-    halved = any(place.layer.compute_dtype in ("float16", "bfloat16") for place in walk(model))
-    tolerance = _LOOSE_TOLERANCE if halved or training else _TOLERANCE
-    expected = _run(model, inputs, training)
-    for index, (old, new) in enumerate(zip(expected, _run(twin, inputs, training), strict=True)):
+    """How the outputs of `twin` differ from those of `model` with `weights`, if they do."""
+    expected = functools.partial(_run, model, inputs, training, weights)
+    found = _run(twin, inputs, training)
+    mismatch = first_mismatch(expected, found, tolerance_for(model, training))
+    mode = "training" if training else "inference"
+    return None if mismatch is None else f"in {mode}, output {mismatch[0]} {mismatch[1]}"
+
+
+def first_mismatch(
+    expected: Callable[[], list[np.ndarray]], found: list[np.ndarray], tolerance: float
+) -> tuple[int, str] | None:
+    """Which array differs from `expected()` by more than rounding or sampling, and how."""
+    for index, (old, new) in enumerate(zip(expected(), found, strict=True)):
         if old.shape != new.shape:
-            return f"output {index} has the shape {new.shape}, not {old.shape}"
+            return index, f"has the shape {new.shape}, not {old.shape}"
         old, new = (np.nan_to_num(a.astype(float), posinf=0, neginf=0) for a in (old, new))
         change, size = np.linalg.norm(new - old), np.linalg.norm(old)
         if change > tolerance * size + _NEGLIGIBLE:
-            noise = np.linalg.norm(np.nan_to_num(_run(model, inputs, training)[index]) - old)
+            noise = np.linalg.norm(np.nan_to_num(expected()[index]) - old)
             if change > _NOISE_MARGIN * noise:
-                mode = "training" if training else "inference"
-                return f"in {mode}, output {index} differs by {change / (size or 1):.1%}"
+                return index, f"differs by {change / (size or 1):.1%}"
     return None
 
 

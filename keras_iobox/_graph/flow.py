@@ -97,10 +97,10 @@ class Flow:
         self.pin(slots, f"{self.label} joins it to a tensor of fixed width")
         return slots
 
-    def output(self, slots: np.ndarray, axis: int = -1) -> None:
-        """Declare the slots along `axis` of the first output."""
-        value = self.step.outputs[0]
-        if value.shape[axis] == len(slots):
+    def output(self, slots: np.ndarray, axis: int = -1, value: Value | None = None) -> None:
+        """Declare the slots along `axis` of an output, by default the first."""
+        value = value or self.step.outputs[0]
+        if -len(value.shape) <= axis < len(value.shape) and value.shape[axis] == len(slots):
             self._dependencies.channels[value] = Channels(slots, from_end(axis, value))
         else:
             self.pin(slots, f"{self.label} gives an output of unknown width")

@@ -17,7 +17,8 @@ from keras import layers
 
 from keras_iobox._data import to_numpy
 from keras_iobox._graph.layers import Kernel
-from keras_iobox._keras_internals.layers import attention_projections
+from keras_iobox._graph.probes import inference
+from keras_iobox._keras_internals.layers import attention_projections, states_of
 
 Shape = tuple[float, ...]  # A length that is not known is NaN.
 
@@ -44,6 +45,7 @@ class Geometry:
         has_input_rows: Whether a unit's inputs lie along axis -2, as an m:n pattern needs.
         is_lookup_table: Whether the inputs pick rows of the kernel.
         is_matrix: Whether `matrix` is only a reshape, with no entry added or moved.
+        reads_states: Whether it multiplies the layer's own last outputs, and not its inputs.
         shifts_evenly: Whether a constant input channel adds the same at every output position.
     """
 
@@ -56,6 +58,7 @@ class Geometry:
     has_input_rows: bool = False
     is_lookup_table: bool = False
     is_matrix: bool = False
+    reads_states: bool = False
     shifts_evenly: bool = True
 
     def __init__(self, layer: Any, kernel: keras.Variable) -> None:
@@ -135,19 +138,26 @@ class DeclaredMatrix(Geometry):
 
 @describes(layers.EinsumDense)
 class Einsum(Geometry):
-    """A kernel whose axes the layer's equation names."""
+    """A kernel whose axes the layer's equation names.
+
+    Attributes:
+        summed, made: The letters of the axes that it sums over, and of those that it adds.
+        made_come_last: Whether the latter end the output, in the kernel's order.
+    """
 
     def __init__(self, layer: Any, kernel: keras.Variable) -> None:
         super().__init__(layer, kernel)
         inputs, self._own, self._outputs = layer.equation.replace("->", ",").split(",")
         self.output_axes = tuple(i for i, letter in enumerate(self._own) if letter in self._outputs)
-        self._summed = "".join(letter for letter in self._own if letter in inputs)
-        lines_up = inputs.endswith(self._summed) and self._own.startswith(self._summed)
-        self.is_matrix = lines_up and not set(self._summed) & set(self._outputs)
+        self.summed = "".join(letter for letter in self._own if letter in inputs)
+        lines_up = inputs.endswith(self.summed) and self._own.startswith(self.summed)
+        self.is_matrix = lines_up and not set(self.summed) & set(self._outputs)
+        self.made = self._own[len(self.summed) :]
+        self.made_come_last = bool(self.made) and self._outputs.endswith(self.made)
 
     @property
     def input_width(self) -> int:
-        return math.prod(self.kernel.shape[: len(self._summed)])
+        return math.prod(self.kernel.shape[: len(self.summed)])
 
     def multiply_adds(self, call: Call) -> float:
         first, _, last = self._outputs.partition("...")
@@ -299,6 +309,16 @@ class Recurrent(Geometry):
 
     def multiply_adds(self, call: Call) -> float:
         return _positions(call.inputs[0], -1)
+
+
+class RecurrentState(Recurrent):
+    """The recurrent kernel of a SimpleRNN, GRU or LSTM, as a reader of the layer's own units."""
+
+    reads_states = True
+
+    def patches(self, inputs: Any, most: int, seed: int) -> np.ndarray:
+        with inference():
+            return super().patches(states_of(self.layer, inputs), most, seed)
 
 
 @describes(layers.ConvLSTM1D, layers.ConvLSTM2D, layers.ConvLSTM3D)

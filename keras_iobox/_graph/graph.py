@@ -1,5 +1,6 @@
 """A model as one flat list of calls, with nested models unfolded."""
 
+import inspect
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +16,11 @@ _METHODS = """compile compute_loss compute_metrics evaluate fit predict predict_
 
 def is_plain_graph(model: keras.Model) -> bool:
     """Whether a model rebuilt from the graph alone would train and predict alike."""
-    stock = (getattr(type(model), name) is getattr(keras.Model, name) for name in _METHODS)
-    return as_function(model) is not None and all(stock)
+    return as_function(model) is not None and not has_own_steps(model)
+
+
+def has_own_steps(model: keras.Model) -> bool:
+    return any(getattr(type(model), name) is not getattr(keras.Model, name) for name in _METHODS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +44,11 @@ class Step:
         leaves = keras.tree.flatten((self.args, self.kwargs))
         return [leaf for leaf in leaves if isinstance(leaf, Value)]
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """By the names that the operation's `call` gives them."""
+        return inspect.signature(self.operation.call).bind(*self.args, **self.kwargs).arguments
+
     def run(self, tensors: dict[Value, Any]) -> list[Any]:
         args, kwargs = keras.tree.map_structure(
             lambda leaf: tensors[leaf] if isinstance(leaf, Value) else leaf,
@@ -60,6 +69,13 @@ class Entry(keras.Operation):
         return tensor if same else keras.ops.cast(tensor, self.dtype)
 
 
+class Boundary:
+    """A tensor entering or leaving a block whose inside is followed."""
+
+    def __init__(self, block: keras.Layer) -> None:
+        self.name = block.name
+
+
 def entering(function: keras.Function, args: tuple, kwargs: dict[str, Any]) -> list[Any] | None:
     """A nested model's call arguments in the order of its inputs, if they match one to one."""
     given = args[0] if args else kwargs["inputs"]
@@ -71,21 +87,36 @@ def entering(function: keras.Function, args: tuple, kwargs: dict[str, Any]) -> l
 
 
 class Graph:
-    """The calls of a Sequential or Functional model. Any other model is a single opaque call."""
+    """The calls of a Sequential or Functional model. Any other model has none.
+
+    Attributes:
+        entries: By the id of each input of a nested model.
+        in_code: The steps whose widths some class's code may count on.
+        opened: The ids of the blocks whose inside is followed.
+        fixed: Tensors that must keep their width, and why.
+        unseen: By their ids, weights that are used in a way that no step shows, and how.
+    """
 
     def __init__(self, model: keras.Model) -> None:
         self._function = as_function(model)
-        self._entries: dict[int, Entry] = {}
+        self.entries: dict[int, Entry] = {}
         self.steps: list[Step] = []
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
-        if self._function is not None:
-            self.inputs = [Value(tensor.shape, tensor.dtype) for tensor in self._function.inputs]
-            self.outputs = self._unfold(self._function, self.inputs)
+        self.in_code: set[Step] = set()
+        self.opened: set[int] = set()
+        self.fixed: list[tuple[Value, str]] = []
+        self.unseen: dict[int, str] = {}
+        self._follow_model(model)
         self.consumers: dict[Value, list[Step]] = defaultdict(list)
         for step in self.steps:
             for value in step.inputs:
                 self.consumers[value].append(step)
+
+    def _follow_model(self, model: keras.Model) -> None:
+        if self._function is not None:
+            self.inputs = [Value(tensor.shape, tensor.dtype) for tensor in self._function.inputs]
+            self.outputs = self._unfold(self._function, self.inputs)
 
     def _unfold(self, function: keras.Function, inputs: list[Value]) -> list[Value]:
         values = dict(zip(map(id, function.inputs), inputs, strict=True))
@@ -93,22 +124,25 @@ class Graph:
             args, kwargs = keras.tree.map_structure(
                 lambda leaf: values.get(id(leaf), leaf), (args, kwargs)
             )
-            nested = as_function(operation)
-            given = None if nested is None else entering(nested, args, kwargs)
-            if nested is not None and given:
-                entered = [self._enter(*pair) for pair in zip(nested.inputs, given, strict=True)]
-                results = self._unfold(nested, entered)
-            else:
-                results = []
-                step = Step(operation, args, kwargs, results)
-                masked = any(value.after_mask for value in step.inputs)
-                results += [Value(t.shape, t.dtype, masked or has_mask(t)) for t in outputs]
-                self.steps.append(step)
+            results = self._follow_call(operation, args, kwargs, outputs)
             values.update(zip(map(id, outputs), results, strict=True))
         return [values[id(tensor)] for tensor in function.outputs]
 
+    def _follow_call(self, operation: Any, args: tuple, kwargs: dict, outputs: list) -> list[Value]:
+        """Add the steps of one call, and give a value for each of its symbolic `outputs`."""
+        nested = as_function(operation)
+        given = None if nested is None else entering(nested, args, kwargs)
+        if nested is not None and given:
+            entered = [self._enter(*pair) for pair in zip(nested.inputs, given, strict=True)]
+            return self._unfold(nested, entered)
+        step = Step(operation, args, kwargs, [])
+        masked = any(value.after_mask for value in step.inputs)
+        step.outputs.extend(Value(t.shape, t.dtype, masked or has_mask(t)) for t in outputs)
+        self.steps.append(step)
+        return step.outputs
+
     def _enter(self, declared: keras.KerasTensor, given: Value) -> Value:
-        entry = self._entries.setdefault(id(declared), Entry(declared.dtype))
+        entry = self.entries.setdefault(id(declared), Entry(declared.dtype))
         inside = Value(declared.shape, declared.dtype, getattr(given, "after_mask", False))
         self.steps.append(Step(entry, (given,), {}, [inside]))
         return inside

@@ -7,9 +7,11 @@ import keras
 import numpy as np
 from keras import layers
 
+from keras_iobox._data import to_numpy, to_tensors
 from keras_iobox._graph.flow import Channels, Flow, from_end
 from keras_iobox._graph.geometry import channel_axis
-from keras_iobox._graph.graph import Entry, Value
+from keras_iobox._graph.graph import Boundary, Entry, Value
+from keras_iobox._graph.probes import inference
 from keras_iobox._graph.rules import rule
 from keras_iobox._keras_internals.layers import op_setting
 
@@ -19,9 +21,9 @@ _ELEMENTWISE_ACTIVATIONS = [
     linear log_sigmoid mish relu relu6 selu sigmoid silu soft_shrink softplus softsign sparse_plus
     sparse_sigmoid squareplus tanh tanh_shrink""".split()  # noqa: SIM905
 ]
-_ELEMENTWISE_OPS = """Abs Absolute Add Cast Celu Clip Cos Divide Elu Erf Exp Gelu HardShrink
-    HardSigmoid HardSilu HardTanh LeakyRelu Log Log1p LogSigmoid Maximum Minimum Multiply Negative
-    Power Relu Relu6 Rsqrt Selu Sigmoid Silu Sin SoftShrink Softplus Softsign Sqrt Square
+_ELEMENTWISE_OPS = """Abs Absolute Add Cast Celu Clip ConvertToTensor Cos Divide Elu Erf Exp Gelu
+    HardShrink HardSigmoid HardSilu HardTanh LeakyRelu Log Log1p LogSigmoid Maximum Minimum Multiply
+    Negative Power Relu Relu6 Rsqrt Selu Sigmoid Silu Sin SoftShrink Softplus Softsign Sqrt Square
     StopGradient Subtract Tanh TanhShrink TrueDivide""".split()  # noqa: SIM905
 
 
@@ -36,15 +38,29 @@ def _tracked(flow: Flow, values: list[Value]) -> list[Channels]:
     return [channels for channels in map(flow.channels, values) if channels is not None]
 
 
-def check_activation(layer: Any, flow: Flow, slots: np.ndarray) -> None:
-    activation = layer.activation
+def check_activation(activation: Any, flow: Flow, slots: np.ndarray) -> None:
     stock = type(activation) in (layers.ReLU, layers.LeakyReLU, layers.ELU)
-    if not stock and activation not in _ELEMENTWISE_ACTIVATIONS:
+    if not (stock or activation in _ELEMENTWISE_ACTIVATIONS or _treats_channels_alike(activation)):
         name = getattr(activation, "__name__", type(activation).__name__)
         flow.pin(slots, f"the activation {name} of {flow.label} may mix channels")
 
 
+def _treats_channels_alike(activation: Any) -> bool:
+    """Whether a function gives some channels alone what it gives them among others."""
+    if isinstance(activation, keras.Layer):
+        return False
+    inputs = np.random.default_rng(0).normal(0, 2, (4, 12)).astype("float32")
+    some = [7, 2, 9, 3, 11]
+    try:
+        with inference():
+            among, alone = (activation(to_tensors(x)) for x in (inputs, inputs[:, some]))
+        return np.allclose(to_numpy(among)[:, some], to_numpy(alone), atol=1e-6)
+    except Exception:  # It needs some shape.
+        return False
+
+
 @rule(
+    Boundary,
     layers.ActivityRegularization,
     layers.ELU,
     layers.GaussianDropout,
@@ -74,7 +90,7 @@ def _entry(entry: Entry, flow: Flow) -> None:
 @rule(layers.Activation)
 def _activation(layer: layers.Activation, flow: Flow) -> None:
     if channels := flow.channels():
-        check_activation(layer, flow, channels.slots)
+        check_activation(layer.activation, flow, channels.slots)
         flow.output(*channels)
 
 
@@ -169,6 +185,21 @@ def _concatenate(operation: Any, flow: Flow) -> None:
         for others in slots:
             flow.tie(slots[0], others)
         flow.output(flow.remark(slots[0], False), axis)
+
+
+@rule("Split")
+def _split(operation: Any, flow: Flow) -> None:
+    """Equal parts of the channels, as a gated unit's two halves are, must stay equally wide."""
+    parts = op_setting(operation, "indices_or_sections")
+    if channels := flow.channels():
+        slots, axis = channels
+        if axis == from_end(op_setting(operation, "axis"), flow.step.inputs[0]):
+            if not isinstance(parts, int):
+                flow.pin(slots, f"{flow.label} picks channels by position")
+                return
+            slots = flow.remark(flow.fold(slots, parts), False)
+        for value in flow.step.outputs:
+            flow.output(slots, axis, value)
 
 
 @rule("Mean", "Sum", "Max", "Amax", "Min", "Amin")

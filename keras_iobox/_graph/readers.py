@@ -12,6 +12,7 @@ from keras_iobox._data import to_numpy
 from keras_iobox._graph.geometry import Geometry
 from keras_iobox._graph.graph import Step
 from keras_iobox._graph.probes import Tap, on_input
+from keras_iobox._keras_internals.layers import on_state
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,14 @@ class Reader:
         return self.offset is not None and self.geometry.shifts_evenly
 
     def tap(self, change: Callable[[Any], Any]) -> AbstractContextManager:
-        return on_input(self.layer, change)
+        return (on_state if self.geometry.reads_states else on_input)(self.layer, change)
+
+    def mask(self, channels: np.ndarray) -> np.ndarray | None:
+        """Marks the weights that read the marked input `channels`. None if there are none."""
+        if not channels.any():
+            return None
+        shape = self.geometry.matrix(np.empty(self.kernel.shape, bool)).shape
+        return self.geometry.kernel_from(np.broadcast_to(channels[:, None], shape))
 
     def matrix(self) -> np.ndarray:
         """The present weights, with shape (taps, input channels, outputs)."""

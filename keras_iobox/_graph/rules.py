@@ -8,7 +8,7 @@ import keras
 from keras_iobox._graph.flow import DependencyGraph, Flow
 from keras_iobox._graph.graph import Graph
 from keras_iobox._graph.layers import parts, unsupported
-from keras_iobox._keras_internals.layers import op_name
+from keras_iobox._keras_internals.layers import is_cached_attention, op_name, original_class
 
 Rule: TypeAlias = Callable[[Any, Flow], None]
 
@@ -71,13 +71,16 @@ def register_rule(layer_class: type[keras.Layer], function: Rule) -> None:
 
 
 def rule_for(operation: Any) -> Rule | None:
-    return _RULES.get(op_name(operation) or type(operation))
+    kind = original_class(operation)
+    if is_cached_attention(kind):
+        kind = keras.layers.MultiHeadAttention
+    return _RULES.get(op_name(operation) or kind)
 
 
 def apply_rules(graph: Graph) -> DependencyGraph:
     """Apply the rules to each call, and pin whatever none of them vouches for."""
     dependencies = DependencyGraph()
-    opaque_weights = {}
+    opaque_weights = dict(graph.unseen)
     for step in graph.steps:
         flow, operation = Flow(dependencies, step), step.operation
         reason = f"{flow.label} needs its full width"
@@ -91,9 +94,10 @@ def apply_rules(graph: Graph) -> DependencyGraph:
             for value in step.inputs
             if value in dependencies.channels and value not in flow.described
         ]
+    outputs = [(value, "it is an output of the model") for value in graph.outputs]
     dependencies.pins[:0] = [
-        (dependencies.channels[value].slots, "it is an output of the model")
-        for value in graph.outputs
+        (dependencies.channels[value].slots, reason)
+        for value, reason in outputs + graph.fixed
         if value in dependencies.channels
     ]
     dependencies.pins += [
@@ -113,7 +117,7 @@ def why_opaque(operation: Any) -> str | None:
     if rule_for(operation) is not None:
         return None
     if isinstance(operation, keras.Model):
-        return "the inside of a subclassed model cannot be followed"
+        return "it is a subclassed model, and no inputs could be made up to follow it with"
     if type(operation).__name__.endswith("Normalization"):
         return "it normalizes across channels"
     return "no rule describes it (see `register_rule`)"

@@ -1,17 +1,22 @@
 """A model's units: which channels are coupled, and which of them may be removed."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import keras
 import numpy as np
 
 from keras_iobox._graph import weighted_rules  # noqa: F401  (fills the table of rules)
+from keras_iobox._graph.blocks import OpenGraph
+from keras_iobox._graph.equivalence import probe_inputs
 from keras_iobox._graph.geometry import is_stock
-from keras_iobox._graph.graph import Graph
+from keras_iobox._graph.graph import Graph, Step
 from keras_iobox._graph.layers import walk
 from keras_iobox._graph.readers import Producer, Reader
 from keras_iobox._graph.rules import apply_rules
+from keras_iobox._graph.running import Program
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,19 +30,21 @@ class Group:
 
 
 class Units:
-    """The units of `model`, numbered from 0.
+    """The units of `model`, numbered from 0. `inputs` are its `probe_inputs`, if they are at hand.
 
     Attributes:
+        graph: Shows where the units go. `program` runs the model.
         of: The unit of each slot.
         pinned: Why a layer's units must stay, by the layer's path.
     """
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, inputs: Any = None, open_blocks: bool = True) -> None:
         from scipy.sparse import coo_array
         from scipy.sparse.csgraph import connected_components
 
         self.model = model
-        self.graph = Graph(model)
+        self._inputs = inputs
+        self.graph = OpenGraph(model, lambda: self.probe) if open_blocks else Graph(model)
         self.dependencies = apply_rules(self.graph)
         self.readers = list(self.dependencies.readers.values())
         self.producers = list(self.dependencies.producers.values())
@@ -60,6 +67,34 @@ class Units:
         self.groups = list(self._groups(reasons == ""))
         for reader in self.readers:
             self._borrow_offset(reader)
+
+    @functools.cached_property
+    def probe(self) -> Any:
+        return probe_inputs(self.model) if self._inputs is None else self._inputs
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return Program(self.model)
+
+    def slots_at(self, step: Step) -> np.ndarray:
+        """The slots that a step takes, gives or has a width for."""
+        channels = map(self.dependencies.channels.get, (*step.inputs, *step.outputs))
+        resized = self.dependencies.resized.get(id(step.operation))
+        return np.concatenate(
+            [np.zeros(0, int), *(own.slots for own in (*channels, resized) if own)]
+        )
+
+    def groups_in_code(self) -> list[Group]:
+        """Those whose width some class's code may count on, so that a removal must be tried."""
+        in_code = np.zeros(self.count, bool)
+        for step in self.graph.in_code:
+            in_code[self.of[self.slots_at(step)]] = True
+        return [group for group in self.groups if in_code[group.units].any()]
+
+    def pin(self, groups: list[Group], reason: str) -> None:
+        self.groups = [group for group in self.groups if group not in groups]
+        for group in groups:
+            self.pinned.update(dict.fromkeys(map(self.path, group.producers), reason))
 
     def path(self, holder: Producer | Reader) -> str:
         return self.paths[id(holder.layer)]
@@ -140,6 +175,7 @@ class Units:
             and is_stock(reader.layer)
             and reader.layer.activation is keras.activations.linear
             and value not in self.graph.outputs
+            and len(reader.outputs) == value.shape[norm.axis]
             and (norm.axis - reader.geometry.channel_axis) % len(value.shape) == 0
             and sum(step.operation is norm for step in self.graph.steps) == 1
             and norm.trainable == reader.layer.trainable

@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from keras_iobox._keras_internals.layers import comes_with_keras, replaced
+from keras_iobox._keras_internals.layers import comes_with_keras, original_class, replaced
 
 Config = dict[str, Any]
 
@@ -20,7 +20,7 @@ def custom_objects(owners: Iterable[Any]) -> dict[str, Any]:
     found = {}
     for owner in owners:
         for item in (owner, *filter(callable, vars(owner).values())):
-            named = item if hasattr(item, "__name__") else type(item)
+            named = item if hasattr(item, "__name__") else original_class(item)
             if getattr(named, "__module__", "builtins") != "builtins" and not comes_with_keras(
                 named
             ):
@@ -40,12 +40,17 @@ def serialized_uncompiled(model: keras.Model) -> AbstractContextManager:
     return replaced(model, "compiled", False)
 
 
-def unbuilt_config(layer: Any) -> Config:
-    """A config that does not fix the width of the layer's inputs."""
-    config = dict(layer.get_config())
+def unbuilt_config(layer: Any, changes: Config | None = None) -> Config:
+    """A config with `changes`, which does not fix the width of the layer's inputs.
+
+    A change to the `units` of a Bidirectional layer is one to both of its directions.
+    """
+    config = dict(layer.get_config()) | (changes or {})
     if isinstance(layer, keras.layers.Bidirectional):
+        units = {"units": config.pop("units")} if "units" in config else {}
         for direction in ("layer", "backward_layer"):
             config[direction].pop("build_config", None)
+            config[direction]["config"] |= units
     return config
 
 

@@ -37,6 +37,16 @@ def comes_with_keras(class_or_function: Any) -> bool:
     return str(class_or_function.__module__).startswith("keras.")
 
 
+def original_class(layer: Any) -> Any:
+    """The class of `layer`, or the one that it had before it lost units inside."""
+    return getattr(type(layer), "narrowed_from", type(layer))
+
+
+def is_cached_attention(kind: type) -> bool:
+    """Whether this is the attention of KerasHub's decoders, told without importing KerasHub."""
+    return kind.__module__.startswith("keras_hub.") and kind.__name__ == "CachedMultiHeadAttention"
+
+
 def op_name(operation: Any) -> str | None:
     """The name of the private class by which a graph records a call of `keras.ops`."""
     kind = type(operation)
@@ -67,9 +77,47 @@ def attention_projections(layer: keras.Layer) -> dict[str, keras.layers.EinsumDe
     return {role: dense for role, dense in found.items() if hasattr(dense, "equation")}
 
 
-def cell_input_kernel(layer: keras.layers.RNN) -> keras.Variable:
-    """The (inputs, gates * units) kernel of a SimpleRNN, GRU or LSTM."""
-    return layer.cell.kernel
+def cell_weights(layer: keras.layers.RNN) -> tuple[Any, Any, Any]:
+    """The kernel, recurrent kernel and bias of a stock cell, each (..., gates * units)."""
+    return layer.cell.kernel, layer.cell.recurrent_kernel, layer.cell.bias
+
+
+@contextmanager
+def on_state(layer: keras.layers.RNN, change: Callable[[Any], Any]) -> Iterator[None]:
+    """Unroll the layer, and pass the state that each step's recurrent kernel reads to `change`."""
+
+    def step(call: Callable[..., Any], inputs: Any, states: Any, **kwargs: Any) -> Any:
+        first, *others = keras.tree.flatten(states)
+        return call(inputs, keras.tree.pack_sequence_as(states, [change(first), *others]), **kwargs)
+
+    unrolled, not_fused = replaced(layer, "unroll", True), replaced(layer, "use_cudnn", False)
+    with unrolled, not_fused, on_call(layer.cell, step):
+        yield
+
+
+def states_of(layer: keras.layers.RNN, sequences: Any) -> Any:
+    """The layer's output after each step, in the order in which it takes them."""
+    with replaced(layer, "return_sequences", True), replaced(layer, "return_state", False):
+        return layer(sequences)
+
+
+@contextmanager
+def without_cell_dropout(layer: keras.layers.RNN) -> Iterator[None]:
+    with replaced(layer.cell, "dropout", 0.0), replaced(layer.cell, "recurrent_dropout", 0.0):
+        yield
+
+
+def on_graph_run(function: keras.Function, run: Callable[[list], list]) -> AbstractContextManager:
+    """Have a Functional model get its flat outputs from `run(flat inputs)`."""
+    usual = function._run_through_graph
+
+    def run_through_graph(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        flat = keras.tree.flatten(inputs)
+        if not all(map(keras.ops.is_tensor, flat)):
+            return usual(inputs, *args, **kwargs)
+        return keras.tree.pack_sequence_as(function._outputs_struct, run(flat))
+
+    return replaced(function, "_run_through_graph", run_through_graph)
 
 
 def as_function(layer: Any) -> keras.Function | None:

@@ -37,8 +37,8 @@ class MaskedAccuracy:
     ) -> None:
         self._weights = weights
         self._positions = {r: units.positions(r.slots, group.units) for r in group.readers}
-        self._graph = graph = units.graph
-        self._start = min(graph.steps.index(reader.steps[0]) for reader in group.readers)
+        self._graph = graph = units.program
+        self._start = graph.first_step_with(reader.layer for reader in group.readers)
         self._labels = np.concatenate([class_labels(units, batch) for batch in batches])
         self._cached = [graph.feed(to_tensors(batch.x)) for batch in batches]
         with inference(weights):

@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_iobox._data import Batch, to_tensors
 from keras_iobox._graph.geometry import as_rows
+from keras_iobox._graph.graph import Boundary
 from keras_iobox._graph.probes import gradients, inference, record
 from keras_iobox._graph.units import Group, Units
 from keras_iobox._keras_internals.layers import on_preactivation
@@ -51,7 +52,7 @@ def objective(units: Units, batch: Batch, error: str) -> Any:
 
 
 def _output_layer(units: Units) -> keras.Layer:
-    last = units.graph.steps[-1].operation
+    last = [s.operation for s in units.graph.steps if not isinstance(s.operation, Boundary)][-1]
     squashes = (keras.activations.softmax, keras.activations.sigmoid)
     if len(units.graph.outputs) > 1 or getattr(last, "activation", None) not in squashes:
         raise ValueError(

@@ -10,15 +10,30 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_iobox._data import Batch, fixed_batch_size, rebatch, sample, stream, to_numpy, to_tensors
+from keras_iobox._data import (
+    Batch,
+    as_arrays,
+    fixed_batch_size,
+    has_preprocessor,
+    is_in_memory,
+    preprocess,
+    rebatch,
+    sample,
+    stream,
+    to_numpy,
+    to_tensors,
+    unpack,
+)
 from keras_iobox._graph.layers import kernels
 from keras_iobox._graph.probes import inference, largest_activation, together
+from keras_iobox._graph.running import sparing_memory
 from keras_iobox._keras_internals.layers import on_call
 from keras_iobox._methods.grids import rms
 
 _MOST_ROWS = 4096  # Several times the inputs of a wide layer, which is what a refit needs.
 _FEWEST_ROWS = 16  # Below this, a variance says next to nothing.
 _LARGEST_BATCH = 1024  # Beyond this, a call's overhead no longer shows.
+_PREPROCESSED_ROWS = 256  # At a time: few calls, and little memory even for images.
 _WITHHELD_EVERY = 4
 _REFERENCE_BATCHES = 8  # Enough for the outputs' range and spread.
 # Numbers in the model's largest activation: 400 MB over the whole sample, 32 MB over one batch.
@@ -77,6 +92,8 @@ def blaming(name: str, model: keras.Model) -> Iterator[None]:
 class Calibration:
     """`batches` to choose and refit on, and with `withhold` a quarter of the rows `withheld`.
 
+    With `raw`, a KerasHub task's preprocessor is applied to the data first.
+
     Attributes:
         gaps: A row for each column of the data, labels too, that holds NaN or infinite values.
     """
@@ -88,10 +105,11 @@ class Calibration:
         withhold: bool,
         rng: np.random.Generator,
         name: str = "data",
+        raw: bool = False,
     ) -> None:
         self._model = model
         with blaming(name, model):
-            batches, finite = stream(data)
+            batches, finite = _preprocessed(model, data) if raw else stream(data)
             first = next(batches)
             self.limits = measure_limits(model, first)
         self.gaps: list[Batch] = []
@@ -136,12 +154,23 @@ class Calibration:
 
     def outputs(self, batches: list[Batch], weights: Sequence[Any] = ()) -> list[np.ndarray]:
         """Each floating-point output, with one row for each example and position."""
-        with inference(weights):
+        with inference(weights), sparing_memory(self._model):
             results = [
                 [to_numpy(tensor) for tensor in float_outputs(self._model(to_tensors(batch.x)))]
                 for batch in batches
             ]
         return [np.concatenate(list(map(as_table, parts))) for parts in zip(*results, strict=True)]
+
+
+def _preprocessed(model: keras.Model, data: Any) -> tuple[Iterator[Batch], bool]:
+    if not has_preprocessor(model):
+        return stream(data)
+    data = as_arrays(data)
+    if is_in_memory(data):  # Keras's own reader would refuse text.
+        batches, finite = iter(rebatch([unpack(data)], _PREPROCESSED_ROWS)), True
+    else:
+        batches, finite = stream(data)
+    return (preprocess(model, batch) for batch in batches), finite
 
 
 def float_outputs(outputs: Any) -> list[Any]:

@@ -47,7 +47,7 @@ def eligible_groups(units: Units, layers: LayerChoice) -> tuple[list[Group], dic
     if not groups:
         raise NothingToPrune(
             f"No chosen layer of the model {units.model.name!r} has units that can be removed. "
-            f"Choose a hidden layer of a Sequential or Functional model.{list_reasons(skipped)}"
+            f"Choose a hidden layer.{list_reasons(skipped)}"
         )
     return groups, skipped
 
@@ -55,6 +55,8 @@ def eligible_groups(units: Units, layers: LayerChoice) -> tuple[list[Group], dic
 def _obstacle(units: Units, place: LayerPath) -> str:
     """Why no rule made units of this layer's outputs."""
     for outer in (units.model, *(parent.layer for parent in place.parents)):
-        if as_function(outer) is None:
-            return f"it lies inside {type(outer).__name__} {outer.name!r}, which has no graph"
+        if as_function(outer) is None and id(outer) not in units.graph.opened:
+            return f"it lies inside {type(outer).__name__} {outer.name!r}, which cannot be traced"
+    if id(place.layer) in units.graph.opened:
+        return "its own code uses its kernel"
     return why_opaque(place.layer) or "its rule keeps the number of its outputs"

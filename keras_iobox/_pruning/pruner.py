@@ -8,8 +8,12 @@ import keras
 import numpy as np
 
 from keras_iobox._data import Batch, to_numpy
+from keras_iobox._graph.blocks import has_own_code
+from keras_iobox._graph.equivalence import remember_inputs
 from keras_iobox._graph.layers import LayerChoice
 from keras_iobox._graph.probes import inference
+from keras_iobox._graph.running import all_time_steps_at_once, sparing_memory
+from keras_iobox._graph.trial import pin_what_fails
 from keras_iobox._graph.units import Group, Units
 from keras_iobox._methods.genetic import Generation
 from keras_iobox._methods.least_squares import InputStatistics, costs_along, greedy_order
@@ -27,13 +31,17 @@ from keras_iobox._pruning.tolerance import allowed_distance
 
 @dataclass(frozen=True)
 class Recipe:
-    """What to prune and how. A `method` of None is greedy least squares."""
+    """What to prune and how. A `method` of None is greedy least squares.
+
+    With `data_is_raw`, a KerasHub task's data has yet to pass through its preprocessor.
+    """
 
     method: Badness | Genetic | None
     budget: Budget
     layers: LayerChoice
     refit: bool
     seed: int | None
+    data_is_raw: bool = False
 
 
 @dataclass
@@ -61,10 +69,17 @@ class Pruner:
     def __init__(self, model: keras.Model, data: Any, recipe: Recipe) -> None:
         self._recipe = recipe
         self._rng = np.random.default_rng(recipe.seed)
-        self.units = Units(model)
-        self.groups, self.skipped = eligible_groups(self.units, recipe.layers)
         withhold = recipe.budget.fraction is None
-        self._calibration = Calibration(model, data, withhold, self._rng)
+        read_data = functools.cache(
+            lambda: Calibration(model, data, withhold, self._rng, raw=recipe.data_is_raw)
+        )
+        self.units = Units(model)
+        if has_own_code(model) and self.units.probe is None:
+            remember_inputs(model, read_data().batches[0].x)
+            self.units = Units(model)
+        pin_what_fails(self.units)
+        self.groups, self.skipped = eligible_groups(self.units, recipe.layers)
+        self._calibration = read_data()
         self._batches = self._calibration.batches
         self._allocator = Allocator(recipe.budget, self.units, self.groups, self._batches[0].x)
         self._check_labels()
@@ -94,11 +109,12 @@ class Pruner:
         units, method = self.units, self._recipe.method
         alive = units.alive()
         groups = [replace(group, units=group.units[alive[group.units]]) for group in self.groups]
-        statistics = measure_statistics(
-            units, groups, self._calibration, self._recipe.refit, self._rng
-        )
         error = _badness_error(method)
-        badness = measure_badness(units, groups, self._batches, error) if error else None
+        with sparing_memory(units.model), all_time_steps_at_once(units.model):
+            statistics = measure_statistics(
+                units, groups, self._calibration, self._recipe.refit, self._rng
+            )
+            badness = measure_badness(units, groups, self._batches, error) if error else None
         if isinstance(method, Badness) and badness is not None:
             ranked = badness * (1 if method.remove == "lowest" else -1)
             orders = [np.argsort(ranked[group.units], kind="stable") for group in groups]
@@ -149,7 +165,8 @@ class Pruner:
             dearest = max(own[:count].max(initial=0) for own, count in pairs)
             multiplier = dearest if method.free else 0.0
             for group, own in zip(ranking.groups, ranking.statistics, strict=True):
-                self._evolve(choice, group, own, multiplier, verbose)
+                with all_time_steps_at_once(self.units.model):
+                    self._evolve(choice, group, own, multiplier, verbose)
             if self._unpruned and not method.free and not close_enough(choice.removed):
                 choice.removed = first(counts)
         if self._unpruned:

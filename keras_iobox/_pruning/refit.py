@@ -1,17 +1,17 @@
 """Masking units where they are read, and refitting those layers to the original's results."""
 
 import functools
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_iobox._data import Batch, to_numpy, to_tensors
-from keras_iobox._graph.graph import Step, Value
-from keras_iobox._graph.probes import inference, record
 from keras_iobox._graph.readers import Reader
+from keras_iobox._graph.running import Passes, Stop, Weights, all_time_steps_at_once, sparing_memory
 from keras_iobox._graph.units import Units
 from keras_iobox._methods import least_squares
 from keras_iobox._projections import plan
@@ -23,17 +23,14 @@ _ROWS_AN_UNKNOWN, _CHEAP_ROWS, _DESIGN_NUMBERS = 16, 2**15, 2**26
 
 # New values for some variables, by each variable's id.
 Changes = dict[int, tuple[keras.Variable, np.ndarray]]
+# The pruned model's inputs, (rows, kept inputs), and the original's results, (rows, outputs).
+_Sample = tuple[np.ndarray, np.ndarray]
 
 
 def masks(units: Units, removed: np.ndarray) -> dict[Reader, np.ndarray]:
     """For each reader of a removed unit, the weights of its kernel that read one."""
-    found = {}
-    for reader in units.readers:
-        rows = removed[units.of[reader.slots]]
-        if rows.any():
-            shape = reader.geometry.matrix(np.empty(reader.kernel.shape, bool)).shape
-            found[reader] = reader.geometry.kernel_from(np.broadcast_to(rows[:, None], shape))
-    return found
+    found = {reader: reader.mask(removed[units.of[reader.slots]]) for reader in units.readers}
+    return {reader: mask for reader, mask in found.items() if mask is not None}
 
 
 def masked(units: Units, removed: np.ndarray) -> Changes:
@@ -49,59 +46,83 @@ def refitted(units: Units, removed: np.ndarray, batches: list[Batch]) -> Changes
     The original and the pruned model advance together, so that each layer is fitted from the
     pruned model's inputs to the original's results, and makes up for errors before it.
     """
-    graph, changes = units.graph, masked(units, removed)
-    waiting: dict[Step, list[Reader]] = defaultdict(list)
+    changes = masked(units, removed)
+    waiting: dict[int, list[Reader]] = defaultdict(list)
     for reader in units.readers:
         if id(reader.kernel) in changes and reader.kernel.trainable:
-            for step in reader.steps:
-                waiting[step].append(reader)
-    originals = [graph.feed(to_tensors(batch.x)) for batch in batches]
-    pruned = [dict(tensors) for tensors in originals]
-    samples: dict[Reader, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+            waiting[id(reader.layer)].append(reader)
+    weights = _as_tensors(changes)
+    samples: dict[Reader, list[_Sample]] = defaultdict(list)
+    calls: Counter[int] = Counter()
 
-    def changed(step: Step) -> list[Any]:
-        own = getattr(step.operation, "weights", [])
-        return [changes[id(variable)] for variable in own if id(variable) in changes]
+    def solve(reader: Reader) -> None:
+        solved = _solve(reader, ~removed[units.of[reader.slots]], samples.pop(reader))
+        changes.update(solved)
+        weights.update(_as_tensors(solved))
 
-    def received(reader: Reader, step: Step, tensors: dict[Value, Any], weights: list) -> Any:
-        if reader.layer is step.operation:
-            return tensors[step.inputs[0]]
-        with inference(weights):
-            return record([reader.tap], lambda: graph.advance(step, dict(tensors)))[0][0]
-
-    for step in graph.steps:
-        if not waiting:
-            break
-        for reader in waiting.pop(step, []):
-            kernel = reader.matrix()
-            kept = ~removed[units.of[reader.slots]]
-            width = kernel.shape[0] * kernel.shape[1]
-            rows = min(max(_ROWS_AN_UNKNOWN * width, _CHEAP_ROWS), _DESIGN_NUMBERS // width)
-            most = rows // len(batches) + 1
-            for seed, (old, new) in enumerate(zip(originals, pruned, strict=True)):
-                target = reader.geometry.patches(received(reader, step, old, []), most, seed)
-                inputs = reader.geometry.patches(
-                    received(reader, step, new, changed(step)), most, seed
-                )
-                samples[reader].append(
-                    (
-                        inputs.compress(kept, axis=2).reshape(len(inputs), -1),
-                        target.reshape(-1, width) @ kernel.reshape(width, -1),
-                    )
-                )
-            if step is reader.steps[-1]:
-                inputs, target = map(np.concatenate, zip(*samples.pop(reader), strict=True))
-                changes.update(_solve(reader, kernel, kept, inputs, target))
-        for runs, weights in ((originals, []), (pruned, changed(step))):
-            with inference(weights):
-                for tensors in runs:
-                    graph.advance(step, tensors)
+    passes = Passes(units.program, [readers[0].layer for readers in waiting.values()])
+    with ExitStack() as stack:
+        for scope in (
+            sparing_memory(units.model),
+            all_time_steps_at_once(units.model),
+            passes.stopping(),
+        ):
+            stack.enter_context(scope)
+        # Each batch has the original's pass, and the pruned model's.
+        pairs = [
+            [
+                stack.enter_context(closing(passes.start(to_tensors(batch.x), own)))
+                for own in ({}, weights)
+            ]
+            for batch in batches
+        ]
+        while waiting and (stop := next(pairs[0][0], None)):
+            layer, readers = stop[0], waiting.get(id(stop[0]), [])
+            for seed, (original, pruned) in enumerate(pairs):
+                old = _input_of(layer, original) if seed else stop[1]
+                new = _input_of(layer, pruned)
+                for reader in readers if old is not None and new is not None else ():
+                    kept = ~removed[units.of[reader.slots]]
+                    samples[reader].append(_sample(reader, kept, old, new, len(batches), seed))
+            calls[id(layer)] += 1
+            if readers and calls[id(layer)] == len(readers[0].steps):
+                for reader in waiting.pop(id(layer)):
+                    solve(reader)
+    for reader in list(samples):  # A loop in a block's code called it less often than when traced.
+        solve(reader)
     return changes
 
 
-def _solve(
-    reader: Reader, kernel: np.ndarray, kept: np.ndarray, inputs: np.ndarray, target: np.ndarray
-) -> Changes:
+def _as_tensors(changes: Changes) -> Weights:
+    """Converted once, for all passes."""
+    convert = keras.ops.convert_to_tensor
+    return {key: (own, convert(values, own.dtype)) for key, (own, values) in changes.items()}
+
+
+def _input_of(layer: keras.Layer, stops: Iterator[Stop]) -> Any:
+    """Resume a pass until it comes to `layer`. None if it ends first."""
+    return next((tensor for found, tensor in stops if found is layer), None)
+
+
+def _sample(
+    reader: Reader, kept: np.ndarray, old: Any, new: Any, batches: int, seed: int
+) -> _Sample:
+    """One batch's share of the regression, from the reader's inputs in both models."""
+    kernel = reader.matrix()
+    width = kernel.shape[0] * kernel.shape[1]
+    rows = min(max(_ROWS_AN_UNKNOWN * width, _CHEAP_ROWS), _DESIGN_NUMBERS // width)
+    most = rows // batches + 1
+    before = reader.geometry.patches(old, most, seed)
+    # The pruned layer's states depend on the very kernel to be solved: the original's stand in.
+    after = before if reader.geometry.reads_states else reader.geometry.patches(new, most, seed)
+    inputs = after.compress(kept, axis=2).reshape(len(after), -1)
+    return inputs, before.reshape(-1, width) @ kernel.reshape(width, -1)
+
+
+def _solve(reader: Reader, kept: np.ndarray, samples: list[_Sample]) -> Changes:
+    kernel = reader.matrix()
+    inputs, target = map(np.concatenate, zip(*samples, strict=True))
+    samples.clear()
     start = kernel[:, kept].reshape(inputs.shape[1], -1)
     change, shift = least_squares.refit(
         inputs, target - inputs @ start, reader.offset is not None, _allowed(reader, kept, start)

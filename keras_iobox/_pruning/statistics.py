@@ -64,7 +64,7 @@ def measure_statistics(
     reference = calibration.reference
     examples = 0
     for index, batch in enumerate(calibration.batches):
-        run = functools.partial(units.graph.finish, units.graph.feed(to_tensors(batch.x)))
+        run = functools.partial(units.model, to_tensors(batch.x))
         with inference():
             seen = record(taps, run)
         add(activations, seen)

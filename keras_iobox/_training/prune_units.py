@@ -81,7 +81,7 @@ class PruneHiddenUnits(StageCallback[PruningResult]):
                 f"None. Received: fraction={fraction!r}"
             )
         self.data = data
-        self._recipe = Recipe(settings, budget, self.layers, refit, seed)
+        self._recipe = Recipe(settings, budget, self.layers, refit, seed, data_is_raw=True)
 
     @property
     def settings(self) -> tuple[Any, ...]:

@@ -116,6 +116,16 @@ def recurrent():
     return keras.Sequential([keras.Input((5, 3)), *stack])
 
 
+def projections():
+    x = steps = keras.Input((5, 4))
+    x = layers.EinsumDense("abc,cde->abde", (None, 4, 3), "relu", "de", name="split")(x)
+    x = layers.EinsumDense("abde,def->abf", (None, 8), bias_axes="f", name="join")(x)
+    x = layers.TimeDistributed(layers.Dense(8, "tanh", name="inner"), name="each")(x)
+    x = steps + layers.Dense(4)(x)
+    x = x + layers.GroupQueryAttention(2, 8, 4, name="grouped")(x, x)
+    return keras.Model(steps, layers.GroupQueryAttention(2, 4, 1, name="single")(x, x))
+
+
 def other_ranks():
     inputs = {
         "wave": keras.Input((12, 2), name="wave"),

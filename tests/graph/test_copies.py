@@ -43,7 +43,7 @@ def test_a_whole_copy_keeps_dead_units_and_shares_no_weight(build):
     assert_same_weights(twin.get_weights(), model.get_weights())
     assert not set(map(id, twin.weights)) & set(map(id, model.weights))
     assert twin.compiled == model.compiled
-    assert (narrow_copy(model).count_params() < model.count_params()) == (build is not own_step)
+    assert narrow_copy(model).count_params() < model.count_params()
 
 
 def test_live_inputs_are_the_rows_that_a_narrow_copy_keeps():
@@ -56,7 +56,6 @@ def test_live_inputs_are_the_rows_that_a_narrow_copy_keeps():
     dead = [np.flatnonzero(~live[id(layer.kernel)]).tolist() for layer in (first, second, last)]
     assert dead == [[], [5], [2]]
     assert len(live) == 3
-    assert live_inputs(own_step()) == {}
 
 
 @pytest.mark.parametrize("build", [mlp, own_step])

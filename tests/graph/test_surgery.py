@@ -159,23 +159,6 @@ def test_a_custom_layer_blocks_removal_until_it_has_a_rule():
     assert assert_narrower_and_equal(model, blobs()[0]).layers[0].units == 4
 
 
-def test_a_subclassed_model_keeps_its_width_alone_or_nested():
-    class Block(keras.Model):
-        def __init__(self, **options):
-            super().__init__(**options)
-            self.hidden, self.out = layers.Dense(6), layers.Dense(8)
-
-        def call(self, x):
-            return self.out(self.hidden(x))
-
-    block, rng = Block(), np.random.default_rng(0)
-    model = keras.Sequential([keras.Input((12,)), block, layers.Dense(8), layers.Dense(3)])
-    small = assert_narrower_and_equal(zoo.silence(model, rng), x := blobs()[0])
-    assert small.layers[0].count_params() == block.count_params()
-    with pytest.warns(UserWarning, match="subclassed"):
-        assert predict(iobox.remove_dead_units(block), x) == pytest.approx(predict(block, x))
-
-
 class Task(keras.Model):
     """A Functional subclass in the manner of KerasHub, which holds a layer outside its graph."""
 
@@ -193,13 +176,12 @@ class Preprocessing(Task):
         return super().predict(x / 255, **options)
 
 
-@pytest.mark.filterwarnings("ignore:The inside of the subclassed model")
-@pytest.mark.parametrize(("kind", "parameters"), [(Task, 20), (Preprocessing, 26)])
-def test_a_functional_subclass_keeps_its_predictions(kind, parameters):
+@pytest.mark.parametrize("kind", [Task, Preprocessing])
+def test_a_functional_subclass_keeps_its_predictions(kind):
     model, x = kind(), np.ones((2, 3), "float32")
     model.layers[2].kernel.assign(np.eye(4, 2) + np.eye(4, 2, -1))
     small = iobox.remove_dead_units(model)
-    assert small.count_params() == parameters
+    assert small.count_params() == 20
     assert small.predict(x, verbose=0) == pytest.approx(model.predict(x, verbose=0), abs=1e-6)
 
 
@@ -208,7 +190,6 @@ class OwnLoss(Task):
         return 7 + keras.ops.mean(y_pred * 0)
 
 
-@pytest.mark.filterwarnings("ignore:The inside of the subclassed model")
 def test_a_functional_subclass_keeps_its_loss():
     (model := OwnLoss()).compile("sgd")
     x = np.ones((2, 3), "float32")

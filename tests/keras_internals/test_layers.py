@@ -10,7 +10,7 @@ from keras_iobox._graph.plain_rules import _ELEMENTWISE_OPS
 from keras_iobox._keras_internals.layers import (
     as_function,
     attention_projections,
-    cell_input_kernel,
+    cell_weights,
     child_layers,
     comes_with_keras,
     graph_calls,
@@ -120,7 +120,7 @@ def test_the_parts_of_layers_and_the_names_of_their_weights():
     table, norm = layers.ReversibleEmbedding(3, 2, False), layers.BatchNormalization()
     for layer in (recurrent, separable, table, norm):
         layer.build((None, 5, 4))
-    assert cell_input_kernel(recurrent).shape == (4, 6)
+    assert [weight.shape for weight in cell_weights(recurrent)[:2]] == [(4, 6), (2, 6)]
     assert child_layers(recurrent) == [recurrent.cell]
     assert [weight.name for weight in recurrent.weights] == ["kernel", "recurrent_kernel", "bias"]
     assert separable.weights[0].name == "depthwise_kernel"

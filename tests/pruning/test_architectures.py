@@ -16,6 +16,7 @@ BUILDERS = {
     "transformer": zoo.transformer,
     "recurrent": zoo.recurrent,
     "other ranks": zoo.other_ranks,
+    "projections": zoo.projections,
 }
 
 
@@ -35,6 +36,14 @@ def test_pruning_narrows_the_model_and_the_refit_brings_it_closer(name):
     assert errors[1] < errors[0] / 2
     assert all(layer.removed for layer in stage.result.layers.values())
     assert predict(small, x) == pytest.approx(predict(model, x), abs=1e-4)
+    if name == "projections":
+        widths = {
+            path: layer.width - len(layer.removed) for path, layer in stage.result.layers.items()
+        }
+        assert widths == {"split": 3, "join": 6, "each/inner": 6, "grouped": 3, "single": 3}
+        assert small.get_layer("grouped").num_query_heads == 6
+    if name == "recurrent":
+        assert (small.layers[1].backward_layer.units, small.layers[3].units) == (3, 4)
     if name == "transformer":
         assert (small.get_layer("heads").num_heads, small.get_layer("expand").units) == (3, 24)
         assert "contract" in stage.result.skipped
@@ -45,15 +54,13 @@ def test_a_layer_whose_units_are_out_of_reach_says_what_is_in_the_way():
         pass
 
     stack = [
-        layers.TimeDistributed(layers.Dense(4, name="inner"), name="each"),
-        layers.GRU(4, name="gru"),
+        layers.RNN(layers.GRUCell(4), name="cell"),
         OwnDense(4, name="own"),
         layers.Dense(4, lora_rank=2, name="lora"),
     ]
     model = keras.Sequential([keras.Input((5, 3)), *stack, layers.Dense(4), layers.Dense(2)])
     _, skipped = eligible_groups(Units(model), None)
-    assert "inside TimeDistributed 'each'" in skipped["each/inner"]
-    assert "keeps the number of its outputs" in skipped["gru"]
+    assert "no rule describes it" in skipped["cell"]
     assert "register_rule" in skipped["own"]
     assert "LoRA" in skipped["lora"]
-    assert len(skipped) == 5
+    assert len(skipped) == 4

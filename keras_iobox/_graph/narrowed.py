@@ -1,0 +1,202 @@
+"""Blocks and models that are narrower inside than their constructors make them.
+
+Such a block is built as usual, and then some layers in it are built again. Its class becomes a
+subclass of itself, whose config has one more key. Saved files hold it, so it must never change:
+
+    "narrowed": {
+        "class": {"module": ..., "class_name": ..., "registered_name": ...},
+        "build_config": the block's own, at its full width,
+        "layers": {address: {"config": changes to its config, "build_config": its new one}},
+    }
+
+An address is the attribute names, list positions and dict keys that lead to a layer, joined by
+slashes. A nested Sequential or Functional model has `{"input_shapes": [...]}` instead.
+"""
+
+import functools
+import weakref
+from collections import deque
+from contextlib import nullcontext
+from typing import Any
+
+import keras
+
+from keras_iobox._graph.layers import parts
+from keras_iobox._keras_internals.copies import (
+    Config,
+    custom_objects,
+    unbuilt_config,
+    zeros_for_random_weights,
+)
+from keras_iobox._keras_internals.layers import (
+    as_function,
+    comes_with_keras,
+    is_cached_attention,
+    original_class,
+    replaced,
+)
+from keras_iobox._keras_internals.rebuilding import (
+    become,
+    build_all,
+    in_place_of,
+    members,
+    pickled_as_saved,
+    refresh,
+    save_as,
+    set_input_shapes,
+)
+
+_KEY = "narrowed"
+# How each layer that was built again differs from what its block makes.
+_CHANGES: weakref.WeakKeyDictionary[keras.Layer, Config] = weakref.WeakKeyDictionary()
+
+
+@keras.saving.register_keras_serializable("keras_iobox")
+class Narrowed:
+    """The first base of a narrowed block's class, and the class that its files name."""
+
+    def get_config(self: Any) -> Config:
+        original, found = original_class(self), addresses(self)
+        changed = (layer for layer in parts(self)[1:] if layer in _CHANGES)
+        record = {
+            "class": {
+                "module": original.__module__,
+                "class_name": original.__name__,
+                "registered_name": keras.saving.get_registered_name(original),
+            },
+            "build_config": self.get_build_config(),
+            "layers": {found[id(layer)]: _CHANGES[layer] for layer in changed},
+        }
+        return original.get_config(self) | {_KEY: record}
+
+    @classmethod
+    def from_config(cls, config: Config) -> keras.Layer:
+        config = dict(config)
+        record = config.pop(_KEY)
+        original = getattr(cls, "narrowed_from", None)
+        if original is None:
+            block = keras.layers.deserialize(record["class"] | {"config": config})
+        else:
+            block = original.from_config(config)
+        build_all(block, record["build_config"])
+        narrow(block, record["layers"])
+        _mark(block)
+        return block
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle finds a class by its name, and the subclass has none of its own."""
+        return pickled_as_saved(self)
+
+
+def addresses(block: keras.Layer) -> dict[int, str]:
+    """The shortest address of each layer in `block`, by the layer's id. Its own is empty."""
+    inside = {id(layer) for layer in parts(block)}
+    found = {id(block): ""}
+    waiting: deque[tuple[Any, tuple[str, ...]]] = deque([(block, ())])
+    while waiting:
+        holder, keys = waiting.popleft()
+        for key, member in sorted(members(holder).items()):
+            if isinstance(member, keras.Layer):
+                if id(member) in found or id(member) not in inside:
+                    continue
+                found[id(member)] = "/".join((*keys, key))
+            waiting.append((member, (*keys, key)))
+    return found
+
+
+def narrow(block: keras.Layer, changes: dict[str, Config]) -> None:
+    """Build the layers at these addresses in `block` again, with weights yet to be filled in."""
+    changed = set()
+    for address, change in changes.items():
+        layer = _layer_at(block, address)
+        earlier = _CHANGES.get(layer, {})
+        if change == earlier:
+            continue
+        if "input_shapes" in change:
+            set_input_shapes(layer, change["input_shapes"])
+        else:
+            change = change | {"config": earlier.get("config", {}) | change["config"]}
+            _build_again(layer, change)
+        _CHANGES[layer] = change
+        changed.add(id(layer))
+    holders = [layer for layer in parts(block) if changed.intersection(map(id, parts(layer)))]
+    refresh(sorted(holders, key=lambda layer: len(parts(layer))))
+    for layer in holders:
+        if is_cached_attention(type(layer)) or _fixes_widths(layer):
+            _mark(layer)
+
+
+def _layer_at(block: keras.Layer, address: str) -> keras.Layer:
+    found: Any = block
+    for key in address.split("/") if address else ():
+        found = members(found).get(key)
+    if not isinstance(found, keras.Layer):
+        raise ValueError(
+            f"{type(block).__name__} {block.name!r} lost units in its layer {address!r}, but has "
+            "no layer there once it is built. Load it with the class as it was when it was pruned."
+        )
+    return found
+
+
+def _build_again(layer: keras.Layer, change: Config) -> None:
+    # In a block, a layer's activation never had to survive a config.
+    activation = vars(layer).get("activation")
+    plain = replaced(layer, "activation", keras.activations.linear) if activation else nullcontext()
+    with keras.saving.custom_object_scope(custom_objects(parts(layer))):
+        with plain:
+            config = unbuilt_config(layer, change["config"])
+        if activation and "activation" in config:
+            config["activation"] = activation
+        config.pop(_KEY, None)
+        other = original_class(layer).from_config(config)
+    other.name = layer.name
+    with zeros_for_random_weights(parts(other)), in_place_of(layer, other):
+        other.build_from_config(change["build_config"])
+    become(layer, other)
+
+
+def _fixes_widths(layer: keras.Layer) -> bool:
+    """Whether its own code makes the layers that were built again, so its config hides them."""
+    if comes_with_keras(type(layer)) or not any(part in _CHANGES for part in parts(layer)[1:]):
+        return False
+    has_stock_config = as_function(layer) is not None and comes_with_keras(type(layer).get_config)
+    return not (has_stock_config and "layers" in layer.get_config())
+
+
+def _mark(layer: keras.Layer) -> None:
+    if not isinstance(layer, Narrowed):
+        object.__setattr__(layer, "__class__", _subclass(original_class(layer)))
+
+
+@functools.cache
+def _subclass(original: Any) -> type:
+    """It has the name of `original`, since Keras files a layer's weights under its class's name."""
+
+    # Keras adds the constructor's arguments only while `get_config` looks like its own.
+    @functools.wraps(original.get_config)
+    def get_config(self: Any) -> Config:
+        return Narrowed.get_config(self)
+
+    body = {"narrowed_from": original, "get_config": get_config, "__module__": "keras_iobox"}
+    if is_cached_attention(original):
+        body["call"] = _with_wide_cache(original.call)
+    subclass = type(original.__name__, (Narrowed, original), body)
+    save_as(subclass, keras.saving.get_registered_name(Narrowed))
+    return subclass
+
+
+def _with_wide_cache(attend: Any) -> Any:
+    """`generate` makes one cache for all blocks, with the backbone's number of heads.
+
+    Its shape is (rows, 2, positions, heads, head width). Narrow attention uses the first heads.
+    """
+
+    @functools.wraps(attend)
+    def call(self: Any, *args: Any, cache: Any = None, **kwargs: Any) -> Any:
+        if cache is None:
+            return attend(self, *args, **kwargs)
+        used, spare = keras.ops.split(cache, [self.num_heads], axis=3)
+        *outputs, used = attend(self, *args, cache=used, **kwargs)
+        return *outputs, keras.ops.concatenate([used, spare], axis=3)
+
+    return call

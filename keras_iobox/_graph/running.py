@@ -1,0 +1,162 @@
+"""Running a model a step at a time, in little memory, and stopping at layers deep inside it."""
+
+import functools
+import inspect
+import queue
+import threading
+from collections.abc import Callable, Generator, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+
+from keras_iobox._graph.graph import Graph, Step, Value
+from keras_iobox._graph.layers import parts
+from keras_iobox._graph.probes import inference, on_input, together
+from keras_iobox._keras_internals.layers import as_function, on_call, on_graph_run
+
+# A layer that is about to run, and its input.
+Stop = tuple[keras.Layer, Any]
+# Tensors to use in place of some variables, by each variable's id.
+Weights = dict[int, tuple[keras.Variable, Any]]
+
+_thread = threading.local()
+
+
+class Program(Graph):
+    """The steps that run any model. A subclassed one is a single step, on its inputs as a whole."""
+
+    def _follow_model(self, model: keras.Model) -> None:
+        super()._follow_model(model)
+        if self._function is None:
+            self.inputs, self.outputs = [Value((), "float32")], [Value((), "float32")]
+            self.steps = [_WholeModel(model, (self.inputs[0],), {}, self.outputs)]
+
+    def feed(self, inputs: Any) -> dict[Value, Any]:
+        return {self.inputs[0]: inputs} if self._function is None else super().feed(inputs)
+
+    def first_step_with(self, layers: Iterable[keras.Layer]) -> int:
+        wanted = set(map(id, layers))
+        return next(i for i, step in enumerate(self.steps) if wanted & _layers_in(step))
+
+
+class _WholeModel(Step):
+    def run(self, tensors: dict[Value, Any]) -> list[Any]:
+        return [self.operation(tensors[self.inputs[0]])]
+
+
+def _layers_in(step: Step) -> set[int]:
+    is_layer = isinstance(step.operation, keras.Layer)
+    return set(map(id, parts(step.operation))) if is_layer else set()
+
+
+def sparing_memory(model: keras.Model) -> AbstractContextManager:
+    """Have Functional models drop each tensor after its last use. Keras holds all to the end."""
+
+    def lean(function: keras.Function) -> AbstractContextManager:
+        graph = Graph(function)
+        return on_graph_run(
+            function, lambda inputs: graph.finish(dict(zip(graph.inputs, inputs, strict=True)))
+        )
+
+    functions = (as_function(layer) for layer in parts(model))
+    return together(lean(function) for function in functions if function is not None)
+
+
+def all_time_steps_at_once(model: keras.Model) -> AbstractContextManager:
+    """Have TimeDistributed call its layer once, on real tensors. For inference only."""
+
+    def merged(tensor: Any) -> Any:
+        return keras.ops.reshape(tensor, (-1, *tensor.shape[2:]))
+
+    def at_once(layer: Any, call: Any, inputs: Any, mask: Any = None, **options: Any) -> Any:
+        takes_mask = mask is not None and "mask" in inspect.signature(layer.call).parameters
+        outputs = layer(merged(inputs), **({"mask": merged(mask)} if takes_mask else {}))
+        return keras.ops.reshape(outputs, (*inputs.shape[:2], *outputs.shape[1:]))
+
+    wrappers = (layer for layer in parts(model) if type(layer) is keras.layers.TimeDistributed)
+    return together(on_call(w, functools.partial(at_once, w.layer)) for w in wrappers)
+
+
+class Passes:
+    """Forward passes that each stop before every call of some `layers`, until they are resumed.
+
+    They must run within `with passes.stopping():`.
+    """
+
+    def __init__(self, program: Program, layers: Iterable[keras.Layer]) -> None:
+        self._program = program
+        self._layers = {id(layer): layer for layer in layers}
+        self._inside = {step: _layers_in(step) & set(self._layers) for step in program.steps}
+
+    def stopping(self) -> AbstractContextManager:
+        layers = self._layers.values()
+        return together(on_input(layer, functools.partial(_stop, layer)) for layer in layers)
+
+    def start(self, inputs: Any, weights: Weights) -> Generator[Stop, None, None]:
+        """One pass. `weights` may change while it is stopped."""
+        tensors = self._program.feed(inputs)
+        for step in self._program.steps:
+            advance = functools.partial(self._program.advance, step, tensors)
+            own = functools.partial(_weights_of, step, weights)
+            if id(step.operation) in self._layers:
+                yield step.operation, tensors[step.inputs[0]]
+            elif self._inside[step]:
+                yield from _stops_within(advance, own)
+                continue
+            with inference(own()):
+                advance()
+
+
+def _weights_of(step: Step, weights: Weights) -> list[tuple[keras.Variable, Any]]:
+    own = getattr(step.operation, "weights", [])
+    return [weights[id(variable)] for variable in own if id(variable) in weights]
+
+
+def _stop(layer: keras.Layer, tensor: Any) -> Any:
+    if hasattr(_thread, "stop"):
+        _thread.stop(layer, tensor)
+    return tensor
+
+
+class _Abandoned(BaseException):
+    """Unwinds a stopped call that will not be resumed."""
+
+
+def _stops_within(
+    run: Callable[[], None], weights: Callable[[], list]
+) -> Generator[Stop, None, None]:
+    """The stops that `run` comes to.
+
+    Only a thread can halt in the middle of a block's own code. It and its caller take turns.
+    """
+    reports: queue.SimpleQueue = queue.SimpleQueue()
+    go_on: queue.SimpleQueue = queue.SimpleQueue()
+
+    def stop(layer: keras.Layer, tensor: Any) -> None:
+        reports.put((layer, tensor))
+        if not go_on.get():
+            raise _Abandoned
+        for variable, values in weights():
+            variable.assign(values)  # Only within the scope of `inference`.
+
+    def work() -> None:
+        _thread.stop = stop
+        try:
+            with inference(weights()):
+                run()
+            reports.put(None)
+        except BaseException as error:
+            reports.put(error)
+
+    worker = threading.Thread(target=work, daemon=True)
+    worker.start()
+    try:
+        while (report := reports.get()) is not None:
+            if isinstance(report, BaseException):
+                raise report
+            yield report
+            go_on.put(True)
+    finally:
+        go_on.put(False)
+        worker.join()
