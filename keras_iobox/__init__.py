@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from keras_iobox import plots
 from keras_iobox._compress.compress import compress
 from keras_iobox._compress.result import BudgetError, Compression
+from keras_iobox._compress.target import Target
 from keras_iobox._device.aware import quantize_aware
 from keras_iobox._device.export import Export, export
 from keras_iobox._files.compact import load_compact, save_compact
@@ -45,6 +46,7 @@ __all__ = [
     "RateAware",
     "Report",
     "SwitchPoint",
+    "Target",
     "cluster_weights",
     "compare",
     "compress",

@@ -106,12 +106,19 @@ def accuracy_by_class(
     return ax
 
 
-def size_accuracy(result: Compression, *, ax: "Axes | None" = None) -> "Axes":
-    """Each model that `compress` tried, by file size and validation score, and the one it kept."""
-    ax = _axes(ax, "bytes of the .iobox file", f"validation {result.monitor}")
+def size_accuracy(result: Compression, *, cost: str = "bytes", ax: "Axes | None" = None) -> "Axes":
+    """Each model that `compress` tried, and the one it kept, by validation score and `cost`.
+
+    That is `"bytes"`, or for a target that measured them, `"latency"` or `"ram"`.
+    """
+    measured = [name for name in ("bytes", "latency", "ram") if name in result.trials]
+    check_choice("cost", cost, measured)
+    size = "flash" if result.target.name == "ethos-u" else f"the {result.target.suffix} file"
+    labels = {"bytes": f"bytes of {size}", "latency": "seconds an example", "ram": "bytes of RAM"}
+    ax = _axes(ax, labels[cost], f"validation {result.monitor}")
     for method, trials in result.trials.groupby("method", sort=False):
-        ax.scatter(trials["bytes"], trials["score"], label=method)
-    ax.scatter(result.bytes, result.score, 160, "none", edgecolors="black", label="kept")
+        ax.scatter(trials[cost], trials["score"], label=method)
+    ax.scatter(getattr(result, cost), result.score, 160, "none", edgecolors="black", label="kept")
     ax.axhline(result.baseline, color="grey", linestyle=":")
     ax.set_xscale("log")
     ax.legend()

@@ -1,4 +1,4 @@
-"""The two kinds of budget. One limits the file's size, and the other what the metrics lose."""
+"""The two kinds of budget. One limits the file's size and latency, the other what metrics lose."""
 
 import math
 from dataclasses import dataclass
@@ -29,14 +29,6 @@ class Rank(NamedTuple):
     tie_break: float
 
 
-def _rank_by_size(trial: Trial) -> Rank:
-    return Rank(not trial.within_budget, trial.bytes, trial.worst.spent)
-
-
-def _are_of_one_size(first: Trial, other: Trial) -> bool:
-    return other.within_budget == first.within_budget and is_no_larger(other.bytes, first.bytes)
-
-
 class QualityBudget:
     """The smallest file that keeps each metric within its guard."""
 
@@ -46,7 +38,7 @@ class QualityBudget:
     def fits(self, size: int) -> bool:
         return True
 
-    def is_met(self, size: int, assessment: Assessment, margin: float) -> bool:
+    def is_met(self, size: int, speedup: float, assessment: Assessment, margin: float) -> bool:
         """Each expected drop must pass by `margin` standard errors."""
         monitored = assessment.monitored
         slack = _FLOAT32_SLACK * abs(monitored.guard.baseline)
@@ -58,11 +50,13 @@ class QualityBudget:
         return trial.within_budget
 
     def rank(self, trial: Trial) -> Rank:
-        return _rank_by_size(trial)
+        if trial.within_budget:
+            return Rank(False, trial.bytes, trial.worst.spent)
+        return Rank(True, trial.riskiest.risk, trial.bytes)
 
     def is_near_tie(self, first: Trial, other: Trial) -> bool:
         """Whether `other` ranks so little behind `first` that faithfulness should decide."""
-        return _are_of_one_size(first, other)
+        return other.within_budget and is_no_larger(other.bytes, first.bytes)
 
     def first_width(self, widths: Widths) -> int:
         """The index at which rounding starts."""
@@ -74,16 +68,21 @@ class QualityBudget:
 
 @dataclass(frozen=True)
 class SizeBudget:
-    """The best model in at most `max_bytes`. Its methods mean what `QualityBudget`'s do."""
+    """The best model in at most `max_bytes`, which may be infinite, and at least `min_speedup`.
 
-    max_bytes: int
+    Its methods mean what `QualityBudget`'s do.
+    """
+
+    max_bytes: float
+    min_speedup: float | None = None
     easier_width = NARROWER
 
     def fits(self, size: int) -> bool:
         return size <= self.max_bytes
 
-    def is_met(self, size: int, assessment: Assessment, margin: float) -> bool:
-        return self.fits(size) and assessment.risk(margin) < math.inf
+    def is_met(self, size: int, speedup: float, assessment: Assessment, margin: float) -> bool:
+        is_fast = self.min_speedup is None or speedup >= self.min_speedup
+        return self.fits(size) and is_fast and assessment.risk(margin) < math.inf
 
     def calls_for_smaller(self, trial: Trial) -> bool:
         return not trial.within_budget
@@ -91,10 +90,22 @@ class SizeBudget:
     def rank(self, trial: Trial) -> Rank:
         if trial.within_budget:
             return Rank(False, trial.worst.spent, trial.bytes)
-        return _rank_by_size(trial)
+        return Rank(True, self._excess(trial), trial.worst.spent)
 
     def is_near_tie(self, first: Trial, other: Trial) -> bool:
-        return not first.within_budget and _are_of_one_size(first, other)
+        both_outside = not first.within_budget and not other.within_budget
+        return both_outside and is_no_larger(self._excess(other), self._excess(first))
+
+    def _excess(self, trial: Trial) -> float:
+        """The factor by which the trial misses the limit that it misses most."""
+        too_slow = self.min_speedup / trial.speedup if self.min_speedup else 0
+        return max(trial.bytes / self.max_bytes, too_slow)
+
+    def __str__(self) -> str:
+        limits = [f"max_bytes={self.max_bytes:,}"] if self.max_bytes < math.inf else []
+        if self.min_speedup:
+            limits.append(f"min_speedup={self.min_speedup:g}")
+        return " and ".join(limits)
 
     def first_width(self, widths: Widths) -> int:
         return widths.for_size(self.max_bytes, MANY_BITS)

@@ -10,17 +10,17 @@ from keras_iobox._arguments import check_between, check_choice, check_integer, l
 from keras_iobox._compress.budgets import Budget, QualityBudget, SizeBudget
 from keras_iobox._compress.data import Data, prepare
 from keras_iobox._compress.evaluator import Evaluator
+from keras_iobox._compress.integer_formats import EthosUFormat, IntegerFormat, check_target
 from keras_iobox._compress.metrics import checked_readings
-from keras_iobox._compress.result import Compression, conclude
+from keras_iobox._compress.result import Compression, Original, conclude
 from keras_iobox._compress.rows import Rows, reset_states
 from keras_iobox._compress.search import search
-from keras_iobox._compress.target import IOBoxTarget
+from keras_iobox._compress.target import CompactFormat, Format, Name, Target
 from keras_iobox._compress.trials import Trials
 from keras_iobox._compress.variables import sort_kernels, usable_kernels
 from keras_iobox._data import Batch, has_call
 from keras_iobox._graph.equivalence import check_copy
-from keras_iobox._graph.layers import non_finite
-from keras_iobox._graph.surgery import check_built, narrow_copy
+from keras_iobox._graph.surgery import check_built_and_finite, narrow_copy
 from keras_iobox._pruning.calibration import Calibration
 from keras_iobox._training.adoption import adopt
 
@@ -28,6 +28,7 @@ from keras_iobox._training.adoption import adopt
 _ENOUGH_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 2000, 10, 100
 # Checks before the search need only a few rows.
 _ROWS_TO_CHECK = 4
+_INTEGER_FORMATS = {"litert": IntegerFormat, "onnx": IntegerFormat, "ethos-u": EthosUFormat}
 
 
 def compress(
@@ -35,30 +36,40 @@ def compress(
     train_data: Any,
     *,
     validation_data: Any = None,
+    target: Name | Target = "iobox",
     max_drop: float | None = None,
     max_bytes: int | None = None,
+    min_speedup: float | None = None,
     monitor: str | None = None,
     mode: Literal["auto", "min", "max"] = "auto",
     epochs: int | None = None,
     verbose: int = 1,
     **fit_options: Any,
 ) -> Compression:
-    """The smallest model within `max_drop`, or the best one within `max_bytes`.
+    """The smallest model within `max_drop`, or the best one within `max_bytes` and `min_speedup`.
 
     It removes units, rounds the weights that remain, and fine-tunes up to six candidates under
     `RateAware`. Each is judged by what it will lose on new rows, in every compiled metric and
     every output. `model` and its frozen layers stay as they are. After Ctrl-C, or a failure in
     the search, it warns and returns the best model so far.
 
+    For an int8 `target` it finds the widths by measuring untrained files, and trains those under
+    the original as a teacher: once for `max_bytes` and `min_speedup`, and up to four times for
+    `max_drop`. Every score then comes from running the file.
+
     Args:
         model: A trained, compiled model.
         train_data: What `fit` takes: `(x, y)`, `(x, y, sample_weight)`, a dataset or a generator.
         validation_data: The same, best of rows that `model` was not trained on. Without it, a
             shuffled fifth of the arrays is held out, up to 10,000 rows.
+        target: The file: `"iobox"`, `"keras"`, `"litert"`, `"onnx"`, `"ethos-u"` or a `Target`.
+            The last three are int8, and need the `export` or the `ethos-u` extra.
         max_drop: How much worse `monitor` may get on new rows, in its units. By default 5% of the
             model's gain over a constant prediction, and at most a point of accuracy or 5% of
             an error.
-        max_bytes: The size of the `.iobox` file, in place of `max_drop`. It is never exceeded.
+        max_bytes: The size of the file, in place of `max_drop`. It is never exceeded.
+        min_speedup: How many times as fast as the original's file it must run one example, in the
+            target's runtime on this machine. Alone or with `max_bytes`, in place of `max_drop`.
         monitor: The one compiled metric to guard. By default all are guarded, and `max_drop`
             refers to accuracy, or to the loss if the model has no accuracy or several outputs.
         mode: `"min"` or `"max"`, for a metric whose direction Keras cannot tell.
@@ -69,17 +80,21 @@ def compress(
         **fit_options: `batch_size`, `steps_per_epoch`, `validation_steps` and `class_weight`.
 
     Raises:
-        BudgetError: If no model fits in `max_bytes`.
+        BudgetError: If no model meets the budget.
 
     Example:
 
     ```python
     result = iobox.compress(model, (x, y), validation_data=(x_val, y_val), max_drop=0.01)
-    iobox.save_compact(result.model, "model.iobox")
+    result.save("model.iobox")
     ```
     """
     _check_model(model)
-    budget = _checked_budget(max_drop, max_bytes)
+    budget = _checked_budget(max_drop, max_bytes, min_speedup)
+    settings = target if isinstance(target, Target) else Target(target)
+    is_integer = settings.name in _INTEGER_FORMATS
+    if is_integer:
+        check_target(settings, model)
     check_choice("mode", mode, ("auto", "min", "max"))
     check_choice("verbose", verbose, (0, 1, 2))
     if epochs is not None:
@@ -97,18 +112,26 @@ def compress(
     if epochs is None:
         epochs = min(max(math.ceil(_ENOUGH_STEPS / data.steps), _FEWEST_EPOCHS), _MOST_EPOCHS)
 
-    labelled = _check_labels(start, data, calibration, monitor, trains=epochs > 0)
+    labelled = _check_labels(start, data, calibration, monitor, epochs > 0, is_integer)
     evaluator = Evaluator(start, data, labelled, monitor, mode, max_drop)
-    trials = Trials(IOBoxTarget(), evaluator, budget, verbose)
+    file_format: Format
+    if is_integer:
+        _check_scores_plainly(start, evaluator)
+        file_format = _INTEGER_FORMATS[settings.name](settings, start, calibration, data.validation)
+    else:
+        example = calibration.limits.batches(calibration.batches[:1], 1)[0]
+        file_format = CompactFormat(settings, example if min_speedup else None)
+    trials = Trials(file_format, evaluator, budget, verbose)
     trials.add("original", start)
-    notes = []
     try:
         search(start, data, calibration, trials, epochs)
     except (Exception, KeyboardInterrupt) as error:
         if len(trials.all) == 1:
             raise
-        notes.append(f"The search was cut short by {error!r}; this is the best model so far.")
-    return conclude(model, trials, inputs, skipped, adopted, notes)
+        trials.notes.append(
+            f"The search was cut short by {error!r}; this is the best model so far."
+        )
+    return conclude(Original(model, inputs, skipped, adopted), trials)
 
 
 def _few_rows(calibration: Calibration) -> Batch:
@@ -121,21 +144,35 @@ def _check_model(model: keras.Model) -> None:
             f"The model {model.name!r} has no `call`, so it makes no predictions to keep. Give it "
             "one, or compress the part that you will ship, such as its encoder."
         )
-    check_built(model)
+    check_built_and_finite(model)
 
 
-def _checked_budget(max_drop: float | None, max_bytes: int | None) -> Budget:
-    if max_drop is not None and max_bytes is not None:
+def _checked_budget(
+    max_drop: float | None, max_bytes: int | None, min_speedup: float | None
+) -> Budget:
+    if max_bytes is None and min_speedup is None:
+        if max_drop is not None:
+            check_between("max_drop", max_drop, 0, math.inf)
+        return QualityBudget()
+    if max_drop is not None:
         raise ValueError(
-            "Pass either `max_drop` or `max_bytes`: one is the budget, and the other is what gets "
-            f"minimised. Received: max_drop={max_drop!r}, max_bytes={max_bytes!r}"
+            "Pass either `max_drop`, or `max_bytes` and `min_speedup`: one is the budget, and the "
+            f"other is what gets minimised. Received: max_drop={max_drop!r}, "
+            f"max_bytes={max_bytes!r}, min_speedup={min_speedup!r}"
         )
     if max_bytes is not None:
         check_integer("max_bytes", max_bytes, 1)
-        return SizeBudget(max_bytes)
-    if max_drop is not None:
-        check_between("max_drop", max_drop, 0, math.inf)
-    return QualityBudget()
+    if min_speedup is not None:
+        check_between("min_speedup", min_speedup, 1, math.inf)
+    return SizeBudget(max_bytes or math.inf, min_speedup)
+
+
+def _check_scores_plainly(model: keras.Model, evaluator: Evaluator) -> None:
+    if type(model).test_step is not keras.Model.test_step and evaluator.monitor != "distance":
+        raise ValueError(
+            f"The model {model.name!r} has its own `test_step`, which cannot score a file. Pass "
+            'the network inside it, compiled with a loss and metrics, or `monitor="distance"`.'
+        )
 
 
 def _check_weights(model: keras.Model) -> dict[str, str]:
@@ -145,26 +182,26 @@ def _check_weights(model: keras.Model) -> dict[str, str]:
             f"The model {model.name!r} has no kernel that can be compressed. Pass one with a "
             f"trainable Dense, convolution, recurrent or embedding layer.{list_reasons(skipped)}"
         )
-    if broken := non_finite(model):
-        raise ValueError(
-            f"`compress` needs finite weights, but {broken[0]} holds NaN or infinite values. "
-            "Train the model again."
-        )
     return skipped
 
 
 def _check_labels(
-    model: keras.Model, data: Data, calibration: Calibration, monitor: str | None, trains: bool
+    model: keras.Model,
+    data: Data,
+    calibration: Calibration,
+    monitor: str | None,
+    trains: bool,
+    has_teacher: bool,
 ) -> bool:
     """Whether `evaluate` can score the model: it is compiled, and has labels if it needs any."""
     labelled = model.compiled and (model.loss is None or data.validation[0].y is not None)
-    if not labelled and (trains or monitor not in (None, "distance")):
+    if not labelled and ((trains and not has_teacher) or monitor not in (None, "distance")):
         cause = "the data has no labels" if model.compiled else "the model is not compiled"
         raise ValueError(
             f"Fine-tuning and `monitor` need a compiled model and labelled data, but {cause}. "
             "Call `compile(loss=..., metrics=...)` and pass `(x, y)`, or pass `epochs=0`."
         )
-    if trains:
+    if trains and labelled:
         for batch in (_few_rows(calibration), *calibration.gaps):
             checked_readings(model, Rows([batch]), "train_data")
     return labelled

@@ -10,6 +10,7 @@ from keras_iobox._compress.data import Data
 from keras_iobox._compress.distances import Distances
 from keras_iobox._compress.guards import Guard, distance_guard, with_max_drop
 from keras_iobox._compress.metrics import Metrics
+from keras_iobox._compress.rows import Predictor
 from keras_iobox._methods.estimation import Estimate
 
 # A drop must stay this many standard errors under twice its budget, which fails 1 time in 100.
@@ -59,13 +60,16 @@ class Assessment(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """What is known of one model that the search made."""
+    """What is known of one model that the search made. Costs that were not measured are NaN."""
 
     method: str
     parameters: int
     bytes: int
     assessment: Assessment
     within_budget: bool
+    latency: float = math.nan
+    speedup: float = math.nan
+    ram: float = math.nan
 
     @property
     def worst(self) -> Finding:
@@ -118,7 +122,7 @@ class Evaluator:
         findings = [Finding(guard, guard.baseline, Estimate(0.0, 0.0)) for guard in self.guards]
         return self._assessment(findings, self._metrics.baselines if self._metrics else {})
 
-    def assess(self, model: keras.Model) -> Assessment:
+    def assess(self, model: keras.Model | Predictor) -> Assessment:
         findings: list[Finding] = []
         scores: dict[str, float] = {}
         if self._metrics is not None:

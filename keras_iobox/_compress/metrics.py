@@ -9,7 +9,7 @@ from keras_iobox._compress.data import Data
 from keras_iobox._compress.guards import Guard, default_monitor, direction, metric_guards
 from keras_iobox._compress.heads import Head, Numbers
 from keras_iobox._compress.references import Outputs
-from keras_iobox._compress.rows import Reading, Rows, interleaved
+from keras_iobox._compress.rows import Predictor, Reading, Rows, interleaved
 from keras_iobox._data import Batch, to_numpy
 from keras_iobox._methods.estimation import Estimate, Measured, combine, measure
 from keras_iobox._pruning.calibration import blaming
@@ -41,9 +41,9 @@ class _Comparison:
         self.rows, self.readings, self._draws = rows, readings, draws
         self._penalty = _penalty(model)
 
-    def read(self, model: keras.Model) -> dict[str, Reading]:
+    def read(self, model: keras.Model | Predictor) -> dict[str, Reading]:
         readings = self.rows.evaluate(model)
-        if "loss" in readings:
+        if "loss" in readings and not isinstance(model, Predictor):
             # Fewer weights pay a smaller penalty, which must not hide worse predictions.
             saved = max(self._penalty - _penalty(model), 0)
             readings["loss"] = readings["loss"]._replace(value=readings["loss"].value + saved)
@@ -153,7 +153,7 @@ class Metrics:
         return [name for name in self.outputs if name not in guarded]
 
     def drops(
-        self, model: keras.Model, guards: list[Guard]
+        self, model: keras.Model | Predictor, guards: list[Guard]
     ) -> tuple[dict[str, float], dict[str, Estimate]]:
         """Each metric on the validation rows, and each guarded one's drop on new rows."""
         readings = self._validation.read(model)

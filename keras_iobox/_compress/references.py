@@ -7,10 +7,9 @@ import keras
 import numpy as np
 
 from keras_iobox._compress.heads import Head, label_places, output_names, recognise
-from keras_iobox._compress.rows import as_number, predict
+from keras_iobox._compress.rows import as_number, in_place_of, predict
 from keras_iobox._data import Batch, has_preprocessor, to_numpy, to_tensors
 from keras_iobox._graph.probes import gradient, inference
-from keras_iobox._keras_internals.layers import with_mask_of
 from keras_iobox._pruning.calibration import as_table
 
 # Steps of the search for the best constant, for an output whose kind is not known.
@@ -74,13 +73,7 @@ class Outputs:
         return References(own, constant, self._metrics(batches, perfect))
 
     def _in_place_of(self, index: int, values: list[Any]) -> Any:
-        """`values`, with the structure, shapes, dtypes and masks of that batch's outputs."""
-        nest = self._nests[index]
-        tensors = [
-            with_mask_of(old, keras.ops.broadcast_to(keras.ops.cast(new, old.dtype), old.shape))
-            for old, new in zip(keras.tree.flatten(nest), values, strict=True)
-        ]
-        return keras.tree.pack_sequence_as(nest, tensors)
+        return in_place_of(self._nests[index], values)
 
     def _metrics(
         self, batches: list[Batch], change: Callable[[Batch, list[np.ndarray]], list[np.ndarray]]

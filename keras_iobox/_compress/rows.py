@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_iobox._data import Batch, Replayed, concatenate, for_keras, has_preprocessor
+from keras_iobox._data import Batch, Replayed, concatenate, for_keras, has_preprocessor, to_tensors
 from keras_iobox._graph.layers import is_stateful, parts
 from keras_iobox._keras_internals.data import reporting_each_batch
+from keras_iobox._keras_internals.layers import with_mask_of
 
 
 def method(model: keras.Model, name: str) -> Callable[..., Any]:
@@ -27,7 +28,43 @@ def reset_states(model: keras.Model) -> None:
         layer.reset_state()
 
 
-def predict(model: keras.Model, rows: Batch, batch_size: int) -> Any:
+class Predictor:
+    """Predicts in place of the `original`, as a file does, and is scored as that one is."""
+
+    def __init__(self, original: keras.Model) -> None:
+        self.original = original
+
+    def outputs(self, rows: Batch) -> list[np.ndarray]:
+        """Flat, in the order of the original's."""
+        raise NotImplementedError
+
+    def running_logs(self, batches: list[Batch]) -> list[dict[str, Any]]:
+        """What `evaluate` would log after each batch."""
+        model, logs, total, count = self.original, [], 0.0, 0
+        model.reset_metrics()
+        for batch in batches:
+            x, y, sample_weight = to_tensors(batch)
+            own = model(x, training=False)  # For its masks and its `add_loss` terms.
+            outputs = in_place_of(own, self.outputs(batch))
+            loss = model.compute_loss(x, y, outputs, sample_weight)
+            total, count = total + batch.size * as_number(loss), count + batch.size
+            metrics = model.compute_metrics(x, y, outputs, sample_weight)
+            logs.append({**metrics, "loss": total / count})
+        return logs
+
+
+def in_place_of(nest: Any, values: list[Any]) -> Any:
+    """`values`, with the structure, shapes, dtypes and masks of a model's outputs."""
+    tensors = [
+        with_mask_of(old, keras.ops.broadcast_to(keras.ops.cast(new, old.dtype), old.shape))
+        for old, new in zip(keras.tree.flatten(nest), values, strict=True)
+    ]
+    return keras.tree.pack_sequence_as(nest, tensors)
+
+
+def predict(model: keras.Model | Predictor, rows: Batch, batch_size: int) -> Any:
+    if isinstance(model, Predictor):
+        return model.outputs(rows)
     outputs = method(model, "predict")(for_keras(rows).x, batch_size=batch_size, verbose=0)
     reset_states(model)
     return outputs
@@ -53,6 +90,7 @@ class Rows:
     """Labelled batches, always in the same order, so that two models can be compared by batch."""
 
     def __init__(self, batches: list[Batch]) -> None:
+        self._batches = batches
         self.sizes = np.array([batch.size for batch in batches])
         self._arguments: dict[str, Any]
         same_shape = len({batch.row_shapes for batch in batches}) == 1
@@ -62,22 +100,27 @@ class Rows:
         else:
             self._arguments = {"x": Replayed([for_keras(batch).as_tuple() for batch in batches])}
 
-    def evaluate(self, model: keras.Model) -> dict[str, Reading]:
+    def evaluate(self, model: keras.Model | Predictor) -> dict[str, Reading]:
         """Keras gives the running value r_i after n_i rows, so batch i has the value
 
             (n_i r_i - n_(i-1) r_(i-1)) / (n_i - n_(i-1))
 
         That is exact for a mean, and right to first order for a metric such as AUC.
         """
-        record = _RunningLogs()
-        with reporting_each_batch(model):
-            final = method(model, "evaluate")(
-                **self._arguments, callbacks=[record], verbose=0, return_dict=True
-            )
-        reset_states(model)
+        if isinstance(model, Predictor):
+            logs = model.running_logs(self._batches)
+            final = logs[-1]
+        else:
+            record = _RunningLogs()
+            with reporting_each_batch(model):
+                final = method(model, "evaluate")(
+                    **self._arguments, callbacks=[record], verbose=0, return_dict=True
+                )
+            reset_states(model)
+            logs = record.logs
         readings = {}
         for name, value in final.items():
-            running = np.array([as_number(found.get(name, value)) for found in record.logs])
+            running = np.array([as_number(found.get(name, value)) for found in logs])
             totals = np.diff(running * np.cumsum(self.sizes), prepend=0)
             readings[name] = Reading(as_number(value), totals / self.sizes)
         return readings

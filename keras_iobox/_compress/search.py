@@ -4,6 +4,7 @@ import keras
 
 from keras_iobox._compress.budgets import SizeBudget, is_no_larger
 from keras_iobox._compress.data import Data
+from keras_iobox._compress.device_search import DeviceSearch
 from keras_iobox._compress.fine_tuning import FINE_TUNED, FineTuner
 from keras_iobox._compress.rounding_search import RoundingSearch
 from keras_iobox._compress.trials import Trials
@@ -16,6 +17,12 @@ def search(
     model: keras.Model, data: Data, calibration: Calibration, trials: Trials, epochs: int
 ) -> None:
     """Add candidates to `trials`, which holds the original `model` and keeps the best."""
+    budget = trials.budget
+    if trials.target.is_integer or (isinstance(budget, SizeBudget) and budget.min_speedup):
+        fast = DeviceSearch(model, data, calibration, trials, epochs).run()
+        if trials.target.is_integer or fast is None or budget.fits(trials.target.size(fast)):
+            return
+        model = fast
     if trials.original.within_budget and not _can_shrink(model, trials):
         return
 

@@ -1,33 +1,49 @@
 """The models that a search has tried, and the best of them."""
 
+import math
+from typing import NamedTuple
+
 import keras
 import numpy as np
 
 from keras_iobox._compress.budgets import Budget
 from keras_iobox._compress.evaluator import Evaluator, Trial
-from keras_iobox._compress.target import IOBoxTarget
+from keras_iobox._compress.target import Format
+
+
+class _Contender(NamedTuple):
+    """Rounding changes a model in place, so a trial that may yet win keeps its weights and file."""
+
+    model: keras.Model
+    weights: list[np.ndarray]
+    content: bytes
 
 
 class Trials:
-    """`target` gives each model's size, `evaluator` its scores, and `budget` its rank."""
+    """`target` gives each model's file, `evaluator` its scores, and `budget` its rank.
 
-    def __init__(
-        self, target: IOBoxTarget, evaluator: Evaluator, budget: Budget, verbose: int
-    ) -> None:
+    Attributes:
+        notes: What the search has to tell the user.
+    """
+
+    def __init__(self, target: Format, evaluator: Evaluator, budget: Budget, verbose: int) -> None:
         self.target, self.evaluator, self.budget, self.verbose = target, evaluator, budget, verbose
         self.all: list[Trial] = []
-        # Rounding changes a model in place, so each trial that may yet win keeps its weights.
-        self._contenders: dict[Trial, tuple[keras.Model, list[np.ndarray]]] = {}
+        self.notes: list[str] = []
+        self._contenders: dict[Trial, _Contender] = {}
 
     def add(self, method: str, model: keras.Model, margin: float = 0) -> Trial:
         """The first model is the original. Each drop must pass by `margin` standard errors."""
-        size = self.target.size(model)
-        assessment = self.evaluator.assess(model) if self.all else self.evaluator.original()
-        within_budget = self.budget.is_met(size, assessment, margin)
-        trial = Trial(method, model.count_params(), size, assessment, within_budget)
+        content, (size, latency, ram), predictor = self.target.write(model)
+        is_known = not self.all and predictor is model
+        assessment = self.evaluator.original() if is_known else self.evaluator.assess(predictor)
+        speedup = (self.original.latency if self.all else latency) / latency
+        within_budget = self.budget.is_met(size, speedup, assessment, margin)
+        parameters = model.count_params()
+        trial = Trial(method, parameters, size, assessment, within_budget, latency, speedup, ram)
         contenders = self._shortlist([*self._contenders, trial])
         if trial in contenders:
-            self._contenders[trial] = model, model.get_weights()
+            self._contenders[trial] = _Contender(model, model.get_weights(), content)
         self.all.append(trial)
         self._contenders = {contender: self._contenders[contender] for contender in contenders}
         if self.verbose:
@@ -43,9 +59,12 @@ class Trials:
         return self._shortlist(list(self._contenders))[-1]
 
     def best_model(self) -> keras.Model:
-        model, weights = self._contenders[self.best]
+        model, weights, _ = self._contenders[self.best]
         model.set_weights(weights)
         return model
+
+    def best_file(self) -> bytes:
+        return self._contenders[self.best].content
 
     def _shortlist(self, trials: list[Trial]) -> list[Trial]:
         """The first in rank, and each near tie with it that is more faithful than all before."""
@@ -58,9 +77,10 @@ class Trials:
         return shortlist
 
     def _line(self, trial: Trial) -> str:
+        speed = "" if math.isnan(trial.speedup) else f"{trial.speedup:.2f} times as fast, "
         line = (
             f"{trial.method:>10}: {trial.parameters:>11,} parameters, {trial.bytes:>11,} bytes, "
-            f"{self.evaluator.monitor} {trial.assessment.monitored.score:.4g}"
+            f"{speed}{self.evaluator.monitor} {trial.assessment.monitored.score:.4g}"
         )
         return line if trial.within_budget else f"{line} ({self.budget.why_not_met(trial)})"
 

@@ -26,6 +26,13 @@ _SHARE_KEPT, _MOST_WIDTHS = 0.75, 18
 _RECOVERABLE_DISTANCE = 0.4
 
 
+def narrowed(model: keras.Model, changes: Changes) -> keras.Model:
+    """A copy with `changes`, and without the units that those leave dead."""
+    allowed = [(variable, constrained(variable, values)) for variable, values in changes.values()]
+    with assigned(allowed):
+        return narrow_copy(model)
+
+
 class _Refit(NamedTuple):
     """New weights, in which the removed units are dead, and how far they move the outputs."""
 
@@ -68,12 +75,7 @@ class Widths:
         return self.narrowest_within(_RECOVERABLE_DISTANCE, among=large_enough)
 
     def build(self, index: int) -> keras.Model:
-        changes = [
-            (variable, constrained(variable, values))
-            for variable, values in self._refit(index).changes.values()
-        ]
-        with assigned(changes):
-            return narrow_copy(self.model)
+        return narrowed(self.model, self._refit(index).changes)
 
     def _refit(self, index: int) -> _Refit:
         if index not in self._refits:

@@ -1,9 +1,11 @@
 """Spending one budget across groups of units, where it costs least."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+_NO_SAVING = 1e-12  # Stands in for zero, so that a move which saves nothing goes last.
 
 
 @dataclass(frozen=True)
@@ -66,3 +68,43 @@ def removal_path(
         removed[group] = steps[group, 0]
         steps[group] = next_step(group)
         yield removed.copy()
+
+
+def cheapest_within(
+    errors: Sequence[np.ndarray], excess: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """An option for each group, of low total error, that has no excess; or else each group's last.
+
+    `errors[g][i]` is the error of group g's i-th option, and rises with i. `excess` takes choices
+    with the shape (n, groups), and gives how far each lies outside the budget, or zero. It need not
+    fall smoothly: a runtime pads widths, so that only every second option may save anything.
+
+    It moves on by least error for the excess removed, and then trades between groups.
+    """
+    last = np.array([len(own) - 1 for own in errors])
+    table = np.array([np.pad(own, (0, last.max() + 1 - len(own)), "edge") for own in errors])
+    single = np.eye(len(errors), dtype=int)
+    narrower = np.concatenate([single, 2 * single])
+
+    def error(choices: np.ndarray) -> np.ndarray:
+        return table[np.arange(len(errors)), choices].sum(axis=-1)
+
+    def reachable(choices: np.ndarray) -> np.ndarray:
+        return choices[((choices >= 0) & (choices <= last)).all(axis=1)]
+
+    choice = np.zeros(len(errors), int)
+    while (left := excess(choice[None])[0]) > 0:
+        options = reachable(choice + narrower)
+        if not len(options):
+            return choice
+        removed = np.maximum(left - excess(options), _NO_SAVING)
+        choice = options[np.argmin((error(options) - error(choice) + _NO_SAVING) / removed)]
+
+    trades = np.concatenate([-narrower, *(narrower - move for move in narrower)])
+    while True:
+        options = reachable(choice + trades)
+        options = options[error(options) < error(choice)]
+        options = options[excess(options) <= 0]
+        if not len(options):
+            return choice
+        choice = options[np.argmin(error(options))]

@@ -26,7 +26,7 @@ class Allocator:
         self._size = ModelSize.of_units(self._widths.tolist())
         if budget.of in ("parameters", "flops"):
             uses = multiplications(units.model, inputs) if budget.of == "flops" else None
-            self._size = _size_in_weights(units, groups, uses)
+            self._size = size_in_weights(units, groups, uses)
         self._full = self._size.total(np.zeros(len(groups)))
         least = self._size.total(np.maximum(self._widths - budget.multiple_of, 0))
         removable = 1 - least / self._full
@@ -77,7 +77,7 @@ class Allocator:
         return removal_path(padded, dead, self._size, self._budget.multiple_of)
 
 
-def _size_in_weights(units: Units, groups: list[Group], uses: dict[int, float] | None) -> ModelSize:
+def size_in_weights(units: Units, groups: list[Group], uses: dict[int, float] | None) -> ModelSize:
     """The model's parameters, or with `uses` its multiplications."""
     group_of = np.full(units.count, len(groups))
     for index, group in enumerate(groups):

@@ -1,0 +1,254 @@
+"""Training a model for a device, under its teacher: narrowing it as it trains, then rounding it."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_iobox._compress.data import Data
+from keras_iobox._compress.device_widths import Kept, RankedUnits
+from keras_iobox._compress.distillation import Teacher
+from keras_iobox._compress.rows import method
+from keras_iobox._compress.variables import assigned, usable_kernels
+from keras_iobox._data import Replayed, for_keras, stream, to_numpy, unpack
+from keras_iobox._graph.layers import Kernel, non_finite, parts
+from keras_iobox._graph.surgery import whole_copy
+from keras_iobox._methods.grids import rms
+from keras_iobox._projections import plan
+from keras_iobox._pruning.calibration import Calibration
+from keras_iobox._training.callback import StageCallback
+from keras_iobox._training.rate_aware import RateAware
+from keras_iobox._training.results import RateResult, StageResult
+from keras_iobox._training.state import FitState
+
+# Units go in up to this many rounds, one for each tenth of the epochs, so that those which stay
+# can take over their work before more is lost.
+_MOST_ROUNDS, _ROUND_SHARE = 3, 0.1
+# The weights reach their grids after this share of the last fit.
+_RAMP_SHARE = 0.5
+# The highest learning rate lets a random walk cross this many times the weights' rms in a run,
+# but no more than that share of it in a step.
+_LONGEST_WALK, _LARGEST_STEP = 8, 0.08
+# Each lower rate that is tried is this much lower, and a try takes this many steps.
+_RATE_FACTOR, _MOST_RATES, _STEPS_A_TRY = 2.5, 6, 24
+# The learning rate rises for this many steps of each fit, while Adam's moments are still poor.
+_WARMUP_STEPS, _MOST_WARMUP_SHARE = 50, 0.1
+# Moving statistics may lag behind the weights by this share of a fit, or by these few steps.
+_MEMORY_SHARE, _SHORTEST_MEMORY = 0.02, 10
+# A file's size is measured this often while the weights are on their grids, in updates.
+_UPDATES_A_MEASUREMENT = 50
+# A file holds a weight in at least about as many bits as `RateAware` counts, and at most 8.
+_MOST_BITS = 6
+
+
+class DeviceTuner:
+    """Each run gives a new model, or None if it diverges."""
+
+    def __init__(
+        self, model: keras.Model, data: Data, calibration: Calibration, verbose: int
+    ) -> None:
+        self._data, self._verbose = data, verbose
+        self._teacher = Teacher(model, calibration.batches)
+        batch_size = data.fit_options.get("batch_size") or next(stream(data.train)[0]).size
+        batches = calibration.limits.batches(calibration.batches, batch_size)[:_STEPS_A_TRY]
+        self._sample = Replayed([for_keras(batch).as_tuple() for batch in batches])
+
+    def tune(
+        self,
+        ranked: RankedUnits | None,
+        kept: Kept,
+        untrained: keras.Model,
+        epochs: int,
+        stage: "ToFileSize | None",
+    ) -> keras.Model | None:
+        """Train the model of `ranked` down to `kept`, which `untrained` is with no training."""
+        peak = self._learning_rate(untrained, epochs)
+        bar = keras.utils.Progbar(epochs, unit_name="epoch", verbose=int(self._verbose == 1))
+        if ranked is None:
+            return self._fit(whole_copy(untrained), peak, range(epochs), epochs, bar, stage)
+        length = math.ceil(_ROUND_SHARE * epochs)
+        rounds = min(_MOST_ROUNDS, math.ceil(epochs / length / _MOST_ROUNDS))
+        full = ranked.kept
+        for done in range(1, rounds if kept != full else 0):
+            share = 1 - (1 - done / rounds) ** 2  # The first units are the easiest to spare.
+            between = {name: round(full[name] - share * (full[name] - kept[name])) for name in full}
+            own = range((done - 1) * length, done * length)
+            model = self._fit(ranked.build(between), peak, own, epochs, bar, None)
+            if model is None:
+                return None
+            ranked = RankedUnits(model, self._data.train)
+        first = (rounds - 1) * length if kept != full else 0
+        return self._fit(ranked.build(kept), peak, range(first, epochs), epochs, bar, stage)
+
+    def tune_aware(self, aware: keras.Model, epochs: int, hold_kernels: bool) -> keras.Model | None:
+        """With `hold_kernels` only the biases, scales and ranges adapt, so the size stays."""
+        held = [kernel.variable for kernel in usable_kernels(aware)]
+        peak_scale = _weight_rms(aware)
+        bar = keras.utils.Progbar(epochs, unit_name="epoch", verbose=int(self._verbose == 1))
+        for variable in held:
+            variable.trainable = not hold_kernels
+        try:
+            peak = self._learning_rate(aware, epochs, peak_scale)
+            return self._fit(aware, peak, range(epochs), epochs, bar, None)
+        finally:
+            for variable in held:
+                variable.trainable = True
+
+    def _learning_rate(self, model: keras.Model, epochs: int, scale: float | None = None) -> float:
+        """The highest rate at which a few steps leave the loss no higher than it is.
+
+        A model that has lost much bears a high rate, and needs it. One that has lost little, or
+        that knows its training rows by heart, gets a low one and keeps what it has learned.
+        """
+        share = min(_LONGEST_WALK / math.sqrt(epochs * self._data.steps), _LARGEST_STEP)
+        rates = share * (scale or _weight_rms(model)) / _RATE_FACTOR ** np.arange(_MOST_RATES)
+        optimizer = keras.optimizers.Adam(0.0)
+        trainee = self._teacher.teaching(model, optimizer)
+
+        def loss_at(rate: float) -> float:
+            with assigned((weight, to_numpy(weight)) for weight in model.weights):
+                for variable in optimizer.variables:
+                    variable.assign(keras.ops.zeros(variable.shape, variable.dtype))
+                optimizer.learning_rate = rate
+                weights = self._data.fit_options.get("class_weight")
+                fit = method(trainee, "fit")
+                history = fit(self._sample, shuffle=False, class_weight=weights, verbose=0).history
+            return float(history.get("loss", [math.nan])[-1])
+
+        start = loss_at(0.0)
+        return float(next((rate for rate in rates[:-1] if loss_at(rate) <= start), rates[-1]))
+
+    def _fit(
+        self,
+        model: keras.Model,
+        peak: float,
+        own: range,
+        epochs: int,
+        bar: keras.utils.Progbar,
+        stage: "ToFileSize | None",
+    ) -> keras.Model | None:
+        """Train `model` in place for its `own` part of a run of `epochs`."""
+        steps = self._data.steps
+        rate = _CosinePart(peak, own.start * steps, len(own) * steps, epochs * steps)
+        trainee = self._teacher.teaching(model, keras.optimizers.Adam(rate))
+        progress = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: bar.add(1))
+        callbacks = [keras.callbacks.TerminateOnNaN(), progress]
+        if stage is not None:
+            callbacks.append(stage.on(model, _RAMP_SHARE * len(own)))
+        elif any(plan.read(kernel.variable) for kernel in usable_kernels(model)):
+            callbacks.append(_KeepPlan(None, 0, 0))
+        x, y, sample_weight = unpack(self._data.train)
+        options = {"sample_weight": sample_weight, "verbose": 0, **self._data.fit_options}
+        with warnings.catch_warnings(), _short_memory(model, len(own) * steps):
+            warnings.filterwarnings("ignore", "The loss is not finite")
+            method(trainee, "fit")(x, y, epochs=len(own), callbacks=callbacks, **options)
+        return None if non_finite(model) else model
+
+
+def _weight_rms(model: keras.Model) -> float:
+    """That of the kernel in which the median weight lies. A small head's may be far larger."""
+    values = [to_numpy(kernel.variable) for kernel in usable_kernels(model)]
+    sizes = [kernel.size for kernel in values]
+    return float(np.quantile(list(map(rms, values)), 0.5, weights=sizes, method="inverted_cdf"))
+
+
+class _CosinePart(keras.optimizers.schedules.LearningRateSchedule):
+    """`count` steps from step `first` of a cosine decay over `total`, with their own warm-up."""
+
+    def __init__(self, peak: float, first: int, count: int, total: int) -> None:
+        self._config = {"peak": peak, "first": first, "count": count, "total": total}
+        self._decay = keras.optimizers.schedules.CosineDecay(peak, total)
+        self._first = first
+        self._warmup = max(min(_WARMUP_STEPS, _MOST_WARMUP_SHARE * count), 1)
+
+    def __call__(self, step: Any) -> Any:
+        warmed = keras.ops.minimum((keras.ops.cast(step, "float32") + 1) / self._warmup, 1.0)
+        return warmed * self._decay(step + self._first)
+
+    def get_config(self) -> dict[str, Any]:
+        return self._config
+
+
+@contextmanager
+def _short_memory(model: keras.Model, steps: int) -> Iterator[None]:
+    """A momentum that suits a long training would leave the statistics of the old weights."""
+    norms = [own for own in parts(model) if isinstance(own, keras.layers.BatchNormalization)]
+    momenta = [norm.momentum for norm in norms]
+    for norm in norms:
+        norm.momentum = min(norm.momentum, 1 - 1 / max(_MEMORY_SHARE * steps, _SHORTEST_MEMORY))
+    try:
+        yield
+    finally:
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum
+
+
+class _KeepPlan(StageCallback[StageResult]):
+    """Changes nothing. A fit keeps a model's zeros and shared values if it has any stage."""
+
+    order = 0
+    settings = ()
+
+    def prepare(self, fit: FitState) -> list[Kernel]:
+        return []
+
+    def apply(self, fit: FitState) -> StageResult:
+        return StageResult(skipped={})
+
+
+class ToFileSize:
+    """Makes a `RateAware` stage that ends at a file of `size` bytes, as `measure` gives them."""
+
+    def __init__(self, bits: float, size: float, measure: Callable[[keras.Model], int]) -> None:
+        self._bits, self._size, self._measure = min(bits, _MOST_BITS), size, measure
+
+    def on(self, model: keras.Model, end_epoch: float) -> RateAware:
+        owners = {id(kernel.layer_path.owner) for kernel in usable_kernels(model)}
+        stage = _Steered(
+            self._bits,
+            layers=lambda layer: id(layer) in owners,
+            start_from_epoch=0,
+            end_epoch=end_epoch,
+            verbose=0,
+        )
+        stage.bytes_left = lambda: self._size - self._measure(model)
+        return stage
+
+
+class _Steered(RateAware):
+    """Counts bits as an `.iobox` file does, and corrects its budget by the real file's size."""
+
+    bytes_left: Callable[[], float]
+    _updates = 0
+
+    def apply(self, fit: FitState) -> RateResult:
+        result = super().apply(fit)
+        self._steer(fit)
+        return result
+
+    def update(self, fit: FitState, is_ending: bool) -> None:
+        was_frozen = self._is_frozen
+        super().update(fit, is_ending)
+        self._updates += 1
+        if self._is_frozen and not was_frozen:
+            for _ in range(_MOST_RATES):
+                if self._steer(fit):
+                    break
+        elif not self._is_frozen and self._updates % _UPDATES_A_MEASUREMENT == 0:
+            self._steer(fit)
+
+    def _steer(self, fit: FitState) -> bool:
+        """Whether the file fitted. If not, the weights give up the excess at once."""
+        control = self._control
+        if control is None or non_finite(fit.model):
+            return True
+        left = self.bytes_left()
+        self._budget = max(control.bits + 8 * left, control.bits / 2)
+        if left < 0:
+            control.meet(self._second_moments(fit), self._budget)
+            self._write(fit, control)
+        return left >= 0

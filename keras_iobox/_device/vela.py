@@ -1,0 +1,60 @@
+"""What Arm's Vela compiler estimates for a `.tflite` file on an Ethos-U NPU."""
+
+import csv
+import importlib.util
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keras_iobox._files.storage import scratch_folder
+
+_KIB = 1024
+_LAST_WORDS = 1000  # Characters of a failure's output.
+
+
+class Estimates(NamedTuple):
+    """Bytes of the memory that holds the weights and of SRAM, and seconds for one example.
+
+    Operations that the NPU leaves to the CPU count as taking no time.
+    """
+
+    flash: int
+    sram: int
+    latency: float
+    cpu_operations: int
+
+
+def check_installed() -> None:
+    if importlib.util.find_spec("ethosu") is None:
+        raise ImportError(
+            'The target "ethos-u" needs Vela. In the clone of keras_iobox, run '
+            '`pip install ".[ethos-u]"`.'
+        )
+
+
+def estimate(content: bytes, arguments: Sequence[str]) -> Estimates:
+    """Vela runs in a process of its own, since some files crash it."""
+    with scratch_folder() as folder:
+        (path := folder / "model.tflite").write_bytes(content)
+        command = [sys.executable, "-m", "ethosu.vela", str(path), *arguments]
+        done = subprocess.run(
+            [*command, "--output-dir", str(folder)],
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        summary = next(folder.glob("*_summary_*.csv"), None)
+        if done.returncode or summary is None:
+            words = (done.stdout + done.stderr).strip()[-_LAST_WORDS:]
+            raise ValueError(f"Vela failed with the arguments {list(arguments)}. It said: {words}")
+        row = next(csv.DictReader(summary.read_text().splitlines()))
+    area = re.sub(r"\W", "_", row["weights_storage_area"].lower())
+    on_the_cpu = re.search(r"CPU operators = (\d+)", done.stdout)
+    return Estimates(
+        flash=round(_KIB * float(row[f"{area}_memory_used"])),
+        sram=round(_KIB * float(row["sram_memory_used"])),
+        latency=float(row["inference_time"]),
+        cpu_operations=int(on_the_cpu[1]) if on_the_cpu else 0,
+    )
