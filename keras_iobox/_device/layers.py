@@ -23,6 +23,8 @@ _NARROWEST_RANGE, _FINEST_STEP = 1e-6, 1e-12
 # A bias is an int32 that the products are added to. This leaves them room, and float32 is exact.
 _LARGEST_BIAS = 2.0**24
 _OFF_GRID = 1e-3  # In steps: more than float32's error at level 127.
+_SMALL_KERNEL = 4096  # On a grid, a kernel with more weights has one at the first level.
+_EUCLID_ROUNDS = 2  # Among dozens of weights, one round nearly always leaves a single step.
 
 
 @keras.saving.register_keras_serializable(package="keras_iobox")
@@ -182,10 +184,13 @@ class RoundWeights(keras.layers.Layer):
             steps = largest / HIGHEST_LEVEL  # Any level is exact, and the bias needs a fine step.
         else:
             smallest = ops.min(ops.where(sizes > 0, sizes, ops.max(largest) + _FINEST_STEP))
-            multiples = sizes / smallest
+            unit = smallest
+            if math.prod(kernel.shape) <= _SMALL_KERNEL:
+                unit = _common_divisor(sizes, smallest)
+            multiples = sizes / unit
             on_grid = ops.max(ops.abs(multiples - ops.round(multiples))) < _OFF_GRID
-            fits = largest / smallest < highest + _OFF_GRID
-            steps = ops.where(ops.logical_and(on_grid, fits), smallest, largest / highest)
+            fits = largest / unit < highest + _OFF_GRID
+            steps = ops.where(ops.logical_and(on_grid, fits), unit, largest / highest)
         finest = ops.maximum(ops.abs(bias) / (input_step * _LARGEST_BIAS), _FINEST_STEP)
         return ops.stop_gradient(ops.maximum(steps, finest / _magnitude(gains)))
 
@@ -219,6 +224,15 @@ class RoundWeights(keras.layers.Layer):
 
 def step_of(limits: Tensor) -> Tensor:
     return (limits[1] - limits[0]) / _STEPS
+
+
+def _common_divisor(sizes: Tensor, smallest: Tensor) -> Tensor:
+    """The step of the grid that `sizes` lie on, if there is one, by Euclid's algorithm."""
+    unit = smallest
+    for _ in range(_EUCLID_ROUNDS):
+        remainders = ops.abs(sizes - unit * ops.round(sizes / unit))
+        unit = ops.min(ops.where(remainders > _OFF_GRID * unit, remainders, unit))
+    return smallest / ops.round(smallest / unit)  # A remainder has lost digits.
 
 
 def _straight_through(exact: Tensor, rounded: Tensor) -> Tensor:

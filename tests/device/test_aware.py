@@ -38,9 +38,10 @@ def test_weights_are_rounded_by_channel_with_the_normalization_folded_in():
     assert bias_levels.tolist() == [350, 500]
 
 
-def test_a_kernel_on_a_grid_keeps_its_levels():
-    levels, steps, _ = wrapped([[0.3, -0.1], [0.5, 0.0]], [0.0, 0.0]).integers(1.0)
-    assert array(levels).tolist() == [[3, -1], [5, 0]]
+@pytest.mark.parametrize("grid", [[[3, -1], [5, 0]], [[7, -12], [100, 0]]])
+def test_a_kernel_on_a_grid_keeps_its_levels(grid):
+    levels, steps, _ = wrapped(np.multiply(grid, 0.1), [0.0, 0.0]).integers(1.0)
+    assert array(levels).tolist() == grid
     assert array(steps) == pytest.approx([0.1, 0.1])
 
 
