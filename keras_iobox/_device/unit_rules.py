@@ -1,7 +1,10 @@
 """The rules by which units are removed from a quantization-aware model."""
 
+import functools
+from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 from keras import layers
 
@@ -9,7 +12,9 @@ from keras_iobox._device.layers import RoundActivations, RoundWeights
 from keras_iobox._graph import weighted_rules  # noqa: F401  (has the rules of the inner layers)
 from keras_iobox._graph.flow import Flow
 from keras_iobox._graph.geometry import describe
+from keras_iobox._graph.readers import Reader
 from keras_iobox._graph.rules import rule, rule_for
+from keras_iobox._keras_internals.layers import replaced
 
 
 @rule(RoundActivations)
@@ -42,7 +47,23 @@ def _round_weights(wrapper: RoundWeights, flow: Flow) -> None:
         flow.resize(slots, narrowed)
     inner_rule = rule_for(layer)
     assert inner_rule is not None
-    inner_rule(layer, flow)
+    with replaced(flow, "add_reader", functools.partial(_add_wrapped, flow, wrapper)):
+        inner_rule(layer, flow)
     flow.tie(slots, flow.input(value=flow.step.outputs[0]))
     for variable in wrapper.normalization.weights if wrapper.normalization else ():
         flow.carry(variable, slots)
+
+
+@dataclass(eq=False, kw_only=True)
+class _WrappedReader(Reader):
+    """A refit must stop before the wrapper, which folds and rounds the kernel that it solves."""
+
+    wrapper: RoundWeights
+
+    @property
+    def layer(self) -> keras.Layer:
+        return self.wrapper
+
+
+def _add_wrapped(flow: Flow, wrapper: RoundWeights, reader: Reader) -> None:
+    Flow.add_reader(flow, _WrappedReader(**vars(reader), wrapper=wrapper))

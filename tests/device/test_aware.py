@@ -119,7 +119,9 @@ def test_zeros_and_shared_values_are_made_and_kept():
 
 def test_units_are_removed_through_a_gate_and_a_normalization(images):
     stack = [layers.Conv2D(8, 3, name="wide"), layers.BatchNormalization()]
-    stack += [layers.Activation("silu"), layers.Rescaling(0.5), layers.Conv2D(2, 1)]
+    stack += [layers.Activation("silu"), layers.Rescaling(0.5), layers.Conv2D(4, 1)]
+    stack += [layers.BatchNormalization(gamma_initializer=keras.initializers.Constant(5))]
+    stack += [layers.Conv2D(1, 1)]
     model = keras.Sequential([keras.Input((6, 6, 3)), *stack])
     model.weights[0].assign(np.tile(array(model.weights[0])[..., :4], 2))  # Each filter has a twin.
     stack[1].moving_mean.assign(np.tile([0.1, 0.2, 0.3, 0.4], 2))
