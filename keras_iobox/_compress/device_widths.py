@@ -11,7 +11,6 @@ from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.target import Costs
 from keras_iobox._compress.widths import narrowed
 from keras_iobox._graph.flops import multiplications
-from keras_iobox._graph.graph import is_plain_graph
 from keras_iobox._methods.allocation import cheapest_within
 from keras_iobox._pruning.budget import size_in_weights
 from keras_iobox._pruning.eligible import NothingToPrune
@@ -61,7 +60,7 @@ class RankedUnits(Pruner):
     def of(cls, model: keras.Model, data: Any) -> "RankedUnits | None":
         """None if the model has no units to remove."""
         try:
-            return cls(model, data) if is_plain_graph(model) else None
+            return cls(model, data)
         except NothingToPrune:
             return None
 

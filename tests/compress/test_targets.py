@@ -14,9 +14,16 @@ from helpers import ROOT, assert_same_weights, compiled, once, predict
 from keras import layers
 
 import keras_iobox as iobox
-from keras_iobox._compress import device_search, device_tuning, device_widths, stopwatch
+from keras_iobox._compress import (
+    device_search,
+    device_tuning,
+    device_widths,
+    integer_formats,
+    stopwatch,
+)
 from keras_iobox._compress.device_widths import Limits, RankedUnits, WidthSearch
 from keras_iobox._compress.target import Costs
+from keras_iobox._device.ranges import channel_ranges, set_ranges
 from keras_iobox._methods.allocation import cheapest_within
 
 needs_runtimes = pytest.mark.skipif(
@@ -216,3 +223,16 @@ def test_flash_for_an_npu_is_what_vela_reports(monkeypatch, tmp_path):
     assert result.trials["bytes"][1:].between(4000, 5500).all() and len(result.trials) > 2
     assert result.bytes < 0.7 * result.model.count_params()
     assert result.score == accuracy_of(path) > 0.85
+
+
+@once
+@needs_runtimes
+def test_a_model_whose_file_falls_short_of_it_is_trained_for_int8(monkeypatch, tmp_path):
+    def far_too_wide(aware, rows):
+        set_ranges({layer: 200 * own for layer, own in channel_ranges(aware, rows).items()})
+
+    monkeypatch.setattr(integer_formats, "calibrate", far_too_wide)
+    result = compress(trained(), target="litert", max_bytes=10_000, epochs=1)
+    result.save(path := tmp_path / "m.tflite")
+    assert list(result.trials["method"]) == ["original", "aware"] and result.report is not None
+    assert result.score == accuracy_of(path) > result.trials["score"][0] + 0.1
