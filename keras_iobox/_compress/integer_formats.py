@@ -131,8 +131,8 @@ class EthosUFormat(IntegerFormat):
             )
         if found.cpu_operations and not self.notes:
             self.notes.append(
-                f"Vela leaves {found.cpu_operations} operations to the CPU, and its estimates "
-                "leave those out. `vela --show-cpu-operations` lists them."
+                f"Vela leaves {found.cpu_operations} operations to the CPU, and its latency "
+                "leaves those out. `vela --show-cpu-operations` lists them."
             )
         return Costs(found.flash, found.latency, found.sram)
 

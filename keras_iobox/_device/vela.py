@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from keras_iobox._device import flatbuffer
 from keras_iobox._files.storage import scratch_folder
 
 _KIB = 1024
@@ -17,7 +18,7 @@ _LAST_WORDS = 1000  # Characters of a failure's output.
 class Estimates(NamedTuple):
     """Bytes of the memory that holds the weights and of SRAM, and seconds for one example.
 
-    Operations that the NPU leaves to the CPU count as taking no time.
+    Operations that the NPU leaves to the CPU count with their weights, but as taking no time.
     """
 
     flash: int
@@ -50,11 +51,24 @@ def estimate(content: bytes, arguments: Sequence[str]) -> Estimates:
             words = (done.stdout + done.stderr).strip()[-_LAST_WORDS:]
             raise ValueError(f"Vela failed with the arguments {list(arguments)}. It said: {words}")
         row = next(csv.DictReader(summary.read_text().splitlines()))
+        cpu_operations, cpu_bytes = _left_to_the_cpu((folder / "model_vela.tflite").read_bytes())
     area = re.sub(r"\W", "_", row["weights_storage_area"].lower())
-    on_the_cpu = re.search(r"CPU operators = (\d+)", done.stdout)
     return Estimates(
-        flash=round(_KIB * float(row[f"{area}_memory_used"])),
+        flash=round(_KIB * float(row[f"{area}_memory_used"])) + cpu_bytes,
         sram=round(_KIB * float(row["sram_memory_used"])),
         latency=float(row["inference_time"]),
-        cpu_operations=int(on_the_cpu[1]) if on_the_cpu else 0,
+        cpu_operations=cpu_operations,
     )
+
+
+def _left_to_the_cpu(compiled: bytes) -> tuple[int, int]:
+    """How many operations are, and the bytes of their constants, which Vela's flash leaves out."""
+    file = flatbuffer.File(compiled)
+    count, buffers = 0, set()
+    for graph in file.model.subgraphs:
+        for operator in graph.operators or ():
+            if file.kind(operator) != "CUSTOM":  # Each part for the NPU is one such operation.
+                count += 1
+                buffers |= {graph.tensors[index].buffer for index in operator.inputs if index >= 0}
+    contents = (file.model.buffers[index].data for index in buffers)
+    return count, sum(len(content) for content in contents if content is not None)

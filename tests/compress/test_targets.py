@@ -23,6 +23,7 @@ from keras_iobox._compress import (
 )
 from keras_iobox._compress.device_widths import Limits, RankedUnits, WidthSearch
 from keras_iobox._compress.target import Costs
+from keras_iobox._device import vela
 from keras_iobox._device.ranges import channel_ranges, set_ranges
 from keras_iobox._methods.allocation import cheapest_within
 
@@ -236,3 +237,14 @@ def test_a_model_whose_file_falls_short_of_it_is_trained_for_int8(monkeypatch, t
     result.save(path := tmp_path / "m.tflite")
     assert list(result.trials["method"]) == ["original", "aware"] and result.report is not None
     assert result.score == accuracy_of(path) > result.trials["score"][0] + 0.1
+
+
+@once
+@needs_vela
+def test_flash_includes_the_weights_that_stay_on_the_cpu(tmp_path):
+    stack = [layers.Embedding(500, 8), layers.Flatten(), layers.Dense(3)]
+    model = keras.Sequential([keras.Input((4,), dtype="int32"), *stack])
+    ids = np.random.default_rng(0).integers(500, size=(64, 4))
+    iobox.export(iobox.quantize_aware(model, ids, verbose=0), path := tmp_path / "m.tflite")
+    found = vela.estimate(path.read_bytes(), [])
+    assert found.cpu_operations > 0 and 500 * 8 < found.flash < path.stat().st_size
