@@ -1,16 +1,16 @@
 """`compress` to a device's budget. Needs the `ethos-u` extra, and `tflite-micro` for its column.
 
 Every figure is that of the saved file, on rows that `compress` did not see. ResNet-8 needs MLPerf
-Tiny's two files in the folder IOBOX_DATA, and each of its runs takes about 20 CPU minutes on
+Tiny's two files in the folder IOBOX_DATA, and each of its runs takes about 30 CPU minutes on
 TensorFlow with TF_ENABLE_ONEDNN_OPTS=1. Files are kept in `output/`, and a run whose file is there
 is only measured again.
 
-Usage: device_budget.py [resnet8] [resnet8_ethos_u] [resnet8_2x] [ds_cnn] [mobilenet_v2]
+Usage: device_budget.py [resnet8] [resnet8_ethos_u] [resnet8_2x] [ds_cnn] [mobilenet_v2] [--epochs N]
 """
 
+import argparse
 import functools
 import importlib.util
-import sys
 import time
 from pathlib import Path
 
@@ -102,7 +102,7 @@ def report(name, path, reference, x, y):
 
 def compare(name, model, data, reference, **budget):
     train, validation, test = data
-    path = FOLDER / f"{name}.tflite"
+    path = FOLDER / f"{name}-{budget['epochs'] or 'default'}.tflite"
     if not path.exists():
         keras.utils.set_random_seed(0)
         start = time.process_time()
@@ -114,22 +114,23 @@ def compare(name, model, data, reference, **budget):
     report(name, path, reference, *test)
 
 
-def resnet8(name, **budget):
+def resnet8(name, epochs, share, **budget):
     """`share` is of the reference file's bytes, or for the NPU of its flash."""
     reference = Path(datasets.local_file("mlperf-tiny-resnet8-int8.tflite"))
     size = reference.stat().st_size
     if budget["target"] == "ethos-u":
         size = vela.estimate(reference.read_bytes(), NPU).flash
-    max_bytes = int(budget.pop("share") * size)
+    budget |= {"max_bytes": int(share * size), "epochs": epochs or 30}
     model = device_models.resnet8()[0]
-    compare(name, model, cifar10(), reference, max_bytes=max_bytes, epochs=30, **budget)
+    compare(name, model, cifar10(), reference, **budget)
 
 
-def small_network(name):
+def small_network(name, epochs):
     """Half the bytes of TFMOT's int8 file, and 1.5 times the speed. All else is the default."""
     reference = device_peers.peer_file(name, "tfmot")
     budget = {"target": "litert", "max_bytes": reference.stat().st_size // 2, "min_speedup": 1.5}
-    compare(name, device_peers.trained(name), device_peers.rows(name), reference, **budget)
+    model, data = device_peers.trained(name), device_peers.rows(name)
+    compare(name, model, data, reference, epochs=epochs, **budget)
 
 
 RUNS = {
@@ -141,6 +142,10 @@ RUNS = {
 }
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", default=list(RUNS))
+    parser.add_argument("--epochs", type=int)
+    arguments = parser.parse_args()
     FOLDER.mkdir(exist_ok=True)
-    for part in sys.argv[1:] or RUNS:
-        RUNS[part](part)
+    for run in arguments.runs:
+        RUNS[run](run, arguments.epochs)
