@@ -45,6 +45,7 @@ class Geometry:
         has_input_rows: Whether a unit's inputs lie along axis -2, as an m:n pattern needs.
         is_lookup_table: Whether the inputs pick rows of the kernel.
         is_matrix: Whether `matrix` is only a reshape, with no entry added or moved.
+        reads_rows: Whether each of its patches is just one row of its input.
         reads_states: Whether it multiplies the layer's own last outputs, and not its inputs.
         shifts_evenly: Whether a constant input channel adds the same at every output position.
     """
@@ -58,6 +59,7 @@ class Geometry:
     has_input_rows: bool = False
     is_lookup_table: bool = False
     is_matrix: bool = False
+    reads_rows: bool = True
     reads_states: bool = False
     shifts_evenly: bool = True
 
@@ -171,6 +173,7 @@ class _Windowed(Geometry):
     """A convolution that reads all channels at each tap."""
 
     width_key = "filters"
+    reads_rows = False
 
     def __init__(self, layer: Any, kernel: keras.Variable) -> None:
         super().__init__(layer, kernel)
@@ -250,7 +253,7 @@ class Pointwise(Geometry):
     """
 
     kernel_name, width_key = "pointwise_kernel", "filters"
-    shifts_evenly = False
+    shifts_evenly = reads_rows = False
 
     @property
     def input_width(self) -> int:
@@ -314,7 +317,7 @@ class Recurrent(Geometry):
 class RecurrentState(Recurrent):
     """The recurrent kernel of a SimpleRNN, GRU or LSTM, as a reader of the layer's own units."""
 
-    reads_states = True
+    reads_states, reads_rows = True, False
 
     def patches(self, inputs: Any, most: int, seed: int) -> np.ndarray:
         with inference():

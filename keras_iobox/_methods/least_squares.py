@@ -18,7 +18,7 @@ import numpy as np
 # noise. The choice needs only an inverse that exists, and a larger ridge would hide twin units.
 RIDGE, _CHOICE_RIDGE = 0.01, 0.001
 _TINY = 1e-12  # In place of a ridge of zero, when no unit ever varies.
-# A wide layer chooses exactly among this many: so few that each update costs next to nothing.
+# A wide layer chooses among an eighth of its units, or this many, which are cheap to update.
 _SHORTLIST = 64
 _CHUNK_NUMBERS = 2**18  # Of the blocks solved in one call, so that they stay in a CPU's cache.
 
@@ -45,23 +45,38 @@ class Moments:
 
 
 class InputStatistics(NamedTuple):
-    """P and S of the formula above, each with shape (units, units)."""
+    """P and S of the formula above, each with shape (units * span, units * span).
+
+    A unit has `span` channels in a row, as an attention head has, which go together.
+    """
 
     precision: np.ndarray
     sensitivity: np.ndarray
+    span: int = 1
+
+    @property
+    def units(self) -> int:
+        return len(self.precision) // self.span
+
+    def channels(self, units: np.ndarray) -> np.ndarray:
+        """The channels of `units`, along the last axis."""
+        channels = units[..., None] * self.span + np.arange(self.span)
+        return channels.reshape(*units.shape[:-1], -1)
 
     def of(self, units: np.ndarray) -> "InputStatistics":
-        block = np.ix_(units, units)
-        return InputStatistics(self.precision[block], self.sensitivity[block])
+        own = self.channels(units)
+        blocks = (matrix.take(own, 0).take(own, 1) for matrix in (self.precision, self.sensitivity))
+        return InputStatistics(next(blocks), next(blocks), self.span)
 
 
 def input_statistics(
-    second_moment: np.ndarray, sensitivity: np.ndarray, rebuilt: bool
+    second_moment: np.ndarray, sensitivity: np.ndarray, rebuilt: bool, span: int = 1
 ) -> InputStatistics:
     """With `rebuilt=False` no unit stands in for another, so each costs its own energy."""
-    moment = second_moment if rebuilt else np.diag(np.diag(second_moment))
+    unit = np.arange(len(second_moment)) // span
+    moment = second_moment if rebuilt else second_moment * (unit == unit[:, None])
     ridge = _CHOICE_RIDGE * np.trace(moment) / len(moment) or _TINY
-    return InputStatistics(np.linalg.inv(moment + ridge * np.eye(len(moment))), sensitivity)
+    return InputStatistics(np.linalg.inv(moment + ridge * np.eye(len(moment))), sensitivity, span)
 
 
 def _without(reader: InputStatistics, dropped: np.ndarray, rest: np.ndarray) -> InputStatistics:
@@ -72,20 +87,32 @@ def _without(reader: InputStatistics, dropped: np.ndarray, rest: np.ndarray) -> 
         P' = P[K, K] - P[K, R] A
         S' = S[K, K] - A' S[R, K] - S[K, R] A + A' S[R, R] A
     """
-    precision, sensitivity = reader
-    cross = np.ix_(dropped, rest)
-    lost, kept = reader.of(dropped), reader.of(rest)
-    shares = np.linalg.solve(lost.precision, precision[cross])
-    half = shares.T @ (sensitivity[cross] - lost.sensitivity @ shares / 2)
-    return InputStatistics(
-        kept.precision - precision[cross].T @ shares, kept.sensitivity - half - half.T
-    )
+    cross = np.ix_(reader.channels(dropped), reader.channels(rest))
+    lost, (precision, sensitivity, span) = reader.of(dropped), reader.of(rest)
+    shares = np.linalg.solve(lost.precision, reader.precision[cross])
+    half = reader.sensitivity[cross] - lost.sensitivity @ shares / 2
+    precision -= reader.precision[cross].T @ shares
+    sensitivity -= np.vstack([shares, half]).T @ np.vstack([half, shares])
+    return InputStatistics(precision, sensitivity, span)
 
 
 def _single_costs(statistics: Sequence[InputStatistics]) -> np.ndarray:
-    """residual({i}) = S[i, i] / P[i, i] for each unit i, summed over the readers."""
-    costs = [np.diag(reader.sensitivity) / np.diag(reader.precision) for reader in statistics]
-    return np.sum(costs, axis=0)
+    """residual({i}) for each unit i, summed over the readers. With one channel it is S / P."""
+    costs = np.zeros(statistics[0].units)
+    for reader in statistics:
+        if reader.span == 1:
+            costs += np.diag(reader.sensitivity) / np.diag(reader.precision)
+        else:
+            costs += _residuals_of(reader, np.arange(reader.units)[:, None])
+    return costs
+
+
+def _residuals_of(reader: InputStatistics, dropped: np.ndarray) -> np.ndarray:
+    """The residual of each row of `dropped`, which lists units."""
+    channels = reader.channels(dropped)
+    block = channels[:, :, None] * len(reader.precision) + channels[:, None, :]
+    solved = np.linalg.solve(reader.precision.take(block), reader.sensitivity.take(block))
+    return np.trace(solved, axis1=1, axis2=2)
 
 
 def greedy_order(statistics: Sequence[InputStatistics]) -> np.ndarray:
@@ -96,23 +123,23 @@ def greedy_order(statistics: Sequence[InputStatistics]) -> np.ndarray:
     """
 
     def choose(statistics: Sequence[InputStatistics], count: int) -> np.ndarray:
-        units = np.arange(len(statistics[0].precision))
+        units = np.arange(statistics[0].units)
         order: list[int] = []
         while len(order) < count:
             cheapest = np.argsort(_single_costs(statistics), kind="stable")
             dropped = cheapest[:1]
             if len(units) > _SHORTLIST:
-                shortlist = cheapest[:_SHORTLIST]
+                shortlist = cheapest[: max(_SHORTLIST, len(units) // 8)]
                 # A batch is at most an eighth of the units, so the costs are not far out of date.
-                batch = _SHORTLIST // (2 if len(units) > 8 * _SHORTLIST else 8)
+                batch = len(shortlist) // (2 if len(units) > 8 * _SHORTLIST else 8)
                 dropped = shortlist[choose([reader.of(shortlist) for reader in statistics], batch)]
             rest = np.setdiff1d(np.arange(len(units)), dropped)
             statistics = [_without(reader, dropped, rest) for reader in statistics]
             order.extend(units[dropped])
             units = units[rest]
-        return np.array(order)
+        return np.array(order[:count])
 
-    return choose(statistics, len(statistics[0].precision))
+    return choose(statistics, statistics[0].units)
 
 
 def costs_along(statistics: Sequence[InputStatistics], order: np.ndarray) -> np.ndarray:
@@ -124,9 +151,9 @@ def costs_along(statistics: Sequence[InputStatistics], order: np.ndarray) -> np.
 
     costs = np.zeros(len(order))
     for reader in statistics:
-        precision, sensitivity = reader.of(order)
-        whiten = solve_triangular(np.linalg.cholesky(precision), np.eye(len(order)), lower=True)
-        costs += np.sum((whiten @ sensitivity) * whiten, axis=1)
+        precision, sensitivity, span = reader.of(order)
+        whiten = solve_triangular(np.linalg.cholesky(precision), np.eye(len(precision)), lower=True)
+        costs += np.sum((whiten @ sensitivity) * whiten, axis=1).reshape(-1, span).sum(axis=1)
     return np.maximum(costs, 0)
 
 
@@ -136,13 +163,12 @@ def residuals(statistics: Sequence[InputStatistics], keep: np.ndarray) -> np.nda
     counts = (~keep).sum(axis=1)
     for count in np.unique(counts[counts > 0]):
         rows = np.flatnonzero(counts == count)
-        chunks = min(len(rows), 1 + len(rows) * count**2 // _CHUNK_NUMBERS)
+        channels = count * max(reader.span for reader in statistics)
+        chunks = min(len(rows), 1 + len(rows) * channels**2 // _CHUNK_NUMBERS)
         for chunk in np.array_split(rows, chunks):
             dropped = np.nonzero(~keep[chunk])[1].reshape(len(chunk), count)
-            block = dropped[:, :, None] * keep.shape[1] + dropped[:, None, :]
-            for precision, sensitivity in statistics:
-                solved = np.linalg.solve(precision.take(block), sensitivity.take(block))
-                found[chunk] += np.trace(solved, axis1=1, axis2=2)
+            for reader in statistics:
+                found[chunk] += _residuals_of(reader, dropped)
     return found
 
 
@@ -151,21 +177,27 @@ def refit(
     errors: np.ndarray,
     intercept: bool,
     allowed: Callable[[np.ndarray], np.ndarray] | None = None,
+    row_weights: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The changes to a kernel and a bias that best explain `errors`, by ridge regression.
 
     Minimises |inputs @ kernel + bias - errors|^2 + ridge * |kernel|^2, for inputs of shape
     (rows, width) and errors of shape (rows, outputs). `allowed` projects orthogonally on the
-    kernels that may be used, such as those with given zeros.
+    kernels that may be used, such as those with given zeros. `row_weights` multiply each row's
+    squared error.
     """
     from scipy.linalg import solve
 
-    mean = inputs.mean(axis=0)
-    centred = inputs - mean
     rows, width = inputs.shape
-    ridge = RIDGE * float(np.vdot(centred, centred)) / width or _TINY
-    design = centred if intercept else inputs
+    weights = np.ones(rows) if row_weights is None else row_weights / row_weights.mean()
+    weights = weights.astype(inputs.dtype)
+    mean, mean_error = weights @ inputs / rows, weights @ errors / rows
+    roots = np.sqrt(weights)[:, None]
+    design, errors = inputs - mean, errors * roots
+    design *= roots
+    ridge = RIDGE * float(np.vdot(design, design)) / width or _TINY
     if not intercept:
+        design = inputs * roots
         # Keeps float32 well conditioned when the means dwarf the variances.
         ridge += 1e-6 * rows * float(mean @ mean)
     if allowed is not None:
@@ -175,7 +207,7 @@ def refit(
         kernel = design.T @ solve(gram, errors, assume_a="pos").astype(design.dtype)
     else:
         kernel = solve(design.T @ design + ridge * np.eye(width), design.T @ errors, assume_a="pos")
-    bias = errors.mean(axis=0) - mean @ kernel if intercept else np.zeros(errors.shape[1])
+    bias = mean_error - mean @ kernel if intercept else np.zeros(errors.shape[1])
     return kernel, bias
 
 

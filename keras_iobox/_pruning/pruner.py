@@ -25,7 +25,7 @@ from keras_iobox._pruning.calibration import Calibration, distance
 from keras_iobox._pruning.eligible import eligible_groups
 from keras_iobox._pruning.refit import Changes, masked, refitted
 from keras_iobox._pruning.settings import Badness, Budget, Genetic
-from keras_iobox._pruning.statistics import measure_statistics
+from keras_iobox._pruning.statistics import Measurements, RowWeights
 from keras_iobox._pruning.tolerance import allowed_distance
 
 
@@ -82,6 +82,7 @@ class Pruner:
         self._calibration = read_data()
         self._batches = self._calibration.batches
         self._allocator = Allocator(recipe.budget, self.units, self.groups, self._batches[0].x)
+        self._row_weights: RowWeights = {}
         self._check_labels()
 
     def _check_labels(self) -> None:
@@ -111,17 +112,22 @@ class Pruner:
         groups = [replace(group, units=group.units[alive[group.units]]) for group in self.groups]
         error = _badness_error(method)
         with sparing_memory(units.model), all_time_steps_at_once(units.model):
-            statistics = measure_statistics(
-                units, groups, self._calibration, self._recipe.refit, self._rng
-            )
+            measured = Measurements(units, groups, self._calibration, self._rng)
             badness = measure_badness(units, groups, self._batches, error) if error else None
-        if isinstance(method, Badness) and badness is not None:
-            ranked = badness * (1 if method.remove == "lowest" else -1)
-            orders = [np.argsort(ranked[group.units], kind="stable") for group in groups]
-        else:
-            orders = [greedy_order(own) for own in statistics]
-        costs = [costs_along(own, order) for own, order in zip(statistics, orders, strict=True)]
-        return _Ranking(groups, statistics, orders, costs, badness)
+        self._row_weights = measured.row_weights
+        ranking = _Ranking(groups, [], [], [], badness)
+        for group in groups:
+            own = measured.statistics(group, self._recipe.refit)
+            if isinstance(method, Badness) and badness is not None:
+                sign = 1 if method.remove == "lowest" else -1
+                order = np.argsort(sign * badness[group.units], kind="stable")
+            else:
+                order = greedy_order(own)
+            ranking.orders.append(order)
+            ranking.costs.append(costs_along(own, order))
+            if isinstance(method, Genetic):  # They are large, and nothing else needs them later.
+                ranking.statistics.append(own)
+        return ranking
 
     def _first(self, ranking: _Ranking, counts: np.ndarray) -> np.ndarray:
         removed = np.zeros(self.units.count, bool)
@@ -196,7 +202,7 @@ class Pruner:
 
     def changes(self, removed: np.ndarray) -> Changes:
         if self._recipe.refit:
-            return refitted(self.units, removed, self._batches)
+            return refitted(self.units, removed, self._batches, self._row_weights)
         return masked(self.units, removed)
 
 

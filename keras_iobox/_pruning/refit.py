@@ -1,10 +1,11 @@
 """Masking units where they are read, and refitting those layers to the original's results."""
 
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -16,6 +17,7 @@ from keras_iobox._graph.units import Units
 from keras_iobox._methods import least_squares
 from keras_iobox._projections import plan
 from keras_iobox._projections.mask import Mask
+from keras_iobox._pruning.statistics import RowWeights
 
 # A regression takes this many rows for each unknown of a column, so that it does not overfit;
 # but no fewer than are cheap anyway, and no more than fit in 256 MB.
@@ -23,8 +25,14 @@ _ROWS_AN_UNKNOWN, _CHEAP_ROWS, _DESIGN_NUMBERS = 16, 2**15, 2**26
 
 # New values for some variables, by each variable's id.
 Changes = dict[int, tuple[keras.Variable, np.ndarray]]
-# The pruned model's inputs, (rows, kept inputs), and the original's results, (rows, outputs).
-_Sample = tuple[np.ndarray, np.ndarray]
+
+
+class _Sample(NamedTuple):
+    """The pruned model's `inputs`, (rows, kept inputs), and the original's `results` for them."""
+
+    inputs: np.ndarray
+    results: np.ndarray
+    weights: np.ndarray
 
 
 def masks(units: Units, removed: np.ndarray) -> dict[Reader, np.ndarray]:
@@ -40,7 +48,9 @@ def masked(units: Units, removed: np.ndarray) -> Changes:
     }
 
 
-def refitted(units: Units, removed: np.ndarray, batches: list[Batch]) -> Changes:
+def refitted(
+    units: Units, removed: np.ndarray, batches: list[Batch], row_weights: RowWeights
+) -> Changes:
     """The masks, with each trainable reader solved again. The model itself is not touched.
 
     The original and the pruned model advance together, so that each layer is fitted from the
@@ -83,7 +93,9 @@ def refitted(units: Units, removed: np.ndarray, batches: list[Batch]) -> Changes
                 new = _input_of(layer, pruned)
                 for reader in readers if old is not None and new is not None else ():
                     kept = ~removed[units.of[reader.slots]]
-                    samples[reader].append(_sample(reader, kept, old, new, len(batches), seed))
+                    most = _most_rows(reader) // len(batches) + 1
+                    own = row_weights.get((reader, seed))
+                    samples[reader].append(_sample(reader, kept, (old, new), own, most, seed))
             calls[id(layer)] += 1
             if readers and calls[id(layer)] == len(readers[0].steps):
                 for reader in waiting.pop(id(layer)):
@@ -104,28 +116,49 @@ def _input_of(layer: keras.Layer, stops: Iterator[Stop]) -> Any:
     return next((tensor for found, tensor in stops if found is layer), None)
 
 
+def _most_rows(reader: Reader) -> int:
+    width = math.prod(reader.kernel.shape) // (reader.geometry.output_channels().max() + 1)
+    width *= reader.geometry.groups
+    return min(max(_ROWS_AN_UNKNOWN * width, _CHEAP_ROWS), _DESIGN_NUMBERS // width)
+
+
 def _sample(
-    reader: Reader, kept: np.ndarray, old: Any, new: Any, batches: int, seed: int
+    reader: Reader,
+    kept: np.ndarray,
+    inputs: tuple[Any, Any],
+    weights: np.ndarray | None,
+    most: int,
+    seed: int,
 ) -> _Sample:
-    """One batch's share of the regression, from the reader's inputs in both models."""
+    """One batch's share of the regression, from the reader's `inputs` in the two models."""
+    geometry = reader.geometry
+    if weights is not None:
+        rows = np.random.default_rng(seed).permutation(np.flatnonzero(weights))[:most]
+        before, after = (geometry.rows(to_numpy(tensor))[rows, None] for tensor in inputs)
+    elif geometry.reads_states:
+        # The pruned layer's states depend on the very kernel to be solved: the original's stand in.
+        before = after = geometry.patches(inputs[0], most, seed)
+    else:
+        before, after = (geometry.patches(tensor, most, seed) for tensor in inputs)
     kernel = reader.matrix()
-    width = kernel.shape[0] * kernel.shape[1]
-    rows = min(max(_ROWS_AN_UNKNOWN * width, _CHEAP_ROWS), _DESIGN_NUMBERS // width)
-    most = rows // batches + 1
-    before = reader.geometry.patches(old, most, seed)
-    # The pruned layer's states depend on the very kernel to be solved: the original's stand in.
-    after = before if reader.geometry.reads_states else reader.geometry.patches(new, most, seed)
-    inputs = after.compress(kept, axis=2).reshape(len(after), -1)
-    return inputs, before.reshape(-1, width) @ kernel.reshape(width, -1)
+    return _Sample(
+        after.compress(kept, axis=2).reshape(len(after), -1),
+        before.reshape(len(before), -1) @ kernel.reshape(-1, kernel.shape[2]),
+        np.ones(len(after), np.float32) if weights is None else weights[rows],
+    )
 
 
 def _solve(reader: Reader, kept: np.ndarray, samples: list[_Sample]) -> Changes:
     kernel = reader.matrix()
-    inputs, target = map(np.concatenate, zip(*samples, strict=True))
+    inputs, target, weights = map(np.concatenate, zip(*samples, strict=True))
     samples.clear()
     start = kernel[:, kept].reshape(inputs.shape[1], -1)
     change, shift = least_squares.refit(
-        inputs, target - inputs @ start, reader.offset is not None, _allowed(reader, kept, start)
+        inputs,
+        target - inputs @ start,
+        reader.offset is not None,
+        _allowed(reader, kept, start),
+        weights,
     )
     matrix = np.zeros_like(kernel)
     matrix[:, kept] = (start + change).reshape(len(kernel), -1, kernel.shape[2])

@@ -1,7 +1,6 @@
 """Measuring, at each layer that reads a group, what its units hold and how much they matter."""
 
 import functools
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -10,76 +9,145 @@ from keras_iobox._data import to_numpy, to_tensors
 from keras_iobox._graph.probes import gradients, inference, record
 from keras_iobox._graph.readers import Reader
 from keras_iobox._graph.units import Group, Units
-from keras_iobox._methods.least_squares import InputStatistics, Moments, input_statistics
+from keras_iobox._methods.least_squares import InputStatistics, input_statistics
 from keras_iobox._pruning.calibration import Calibration
 from keras_iobox._pruning.curvature import random_projection
 
 # A gradient costs several forward passes, and only weighs the units: it needs fewer rows.
-_GRADIENT_BATCHES = 8
+_GRADIENT_BATCHES = 4
+_REFERENCE_BATCHES = 2  # Enough for the scale of each output.
 # Neighbouring positions of an image add little, so a batch gives at most this many, or if the
 # units are repeated (as after Flatten) that many in all but at least `_FEWEST_ROWS` of each copy.
 _ROWS_A_BATCH, _FEWEST_ROWS = 8192, 256
+# A unit's channels, such as a head's, are each measured on their own if there are at most this
+# many in all, and this many rows for each. Otherwise they count as further rows of one channel.
+_MOST_CHANNELS, _ROWS_A_CHANNEL = 2048, 8
+
+# How much each row of a reader's input counts, by the reader and the number of the batch.
+RowWeights = dict[tuple[Reader, int], np.ndarray]
 
 
-class _UnitMoments(Moments):
-    """The moments of one group's channels, which stand at `positions` (copies, units)."""
+class _Moments:
+    """The weighted mean and Gram matrix of the channels at `positions`, (copies, columns).
+
+    Copies count as further rows, each with its own mean. The sums are of differences from the first
+    rows' mean, so that float32 does for them.
+    """
 
     def __init__(self, positions: np.ndarray) -> None:
-        super().__init__()
         self._positions = positions
+        self._origin: Any = None
+        self._gram: Any = 0
+        self._sums: Any = 0
+        self._weight = 0.0
         self.offered_rows = 0
 
-    def add_sample(self, rows: np.ndarray, rng: np.random.Generator) -> None:
-        self.offered_rows += len(rows) * len(self._positions)
-        most = max(_ROWS_A_BATCH // len(self._positions), _FEWEST_ROWS)
-        if len(rows) > most:
-            rows = rows[rng.choice(len(rows), most, replace=False)]
-        self.add(rows.take(self._positions, axis=1).astype(np.float64))
+    def add(self, rows: np.ndarray, weights: np.ndarray | None, rng: np.random.Generator) -> None:
+        copies, columns = self._positions.shape
+        self.offered_rows += len(rows) * copies
+        weights = np.ones(len(rows), np.float32) if weights is None else weights
+        chosen, most = np.flatnonzero(weights), max(_ROWS_A_BATCH // copies, _FEWEST_ROWS)
+        if len(chosen) > most:
+            chosen = rng.choice(chosen, most, replace=False)
+        table, roots = rows[chosen].take(self._positions, axis=1), np.sqrt(weights[chosen])
+        if self._origin is None:
+            self._origin = table.mean(axis=0)
+        table -= self._origin
+        table *= roots[:, None, None]
+        self._sums += np.tensordot(roots, table, 1).astype(float)
+        self._weight += float(roots @ roots)
+        table = table.reshape(-1, columns)
+        self._gram += table.T @ table
+
+    def mean_product(self, centred: bool = False) -> np.ndarray:
+        """E[x x'], or with `centred` the covariance, with shape (columns, columns)."""
+        shift = self._sums / self._weight
+        product = self._gram.astype(float) / self._weight - shift.T @ shift
+        if not centred:
+            product += (self._origin + shift).T @ (self._origin + shift)
+        return product / len(shift)
 
 
-def measure_statistics(
-    units: Units,
-    groups: list[Group],
-    calibration: Calibration,
-    refit: bool,
-    rng: np.random.Generator,
-) -> list[list[InputStatistics]]:
-    """For each group, the statistics at each of its readers. No labels are used."""
-    activations, output_gradients, by_reader = {}, {}, defaultdict(list)
-    for group in groups:
+class Measurements:
+    """What passes the readers of `groups` on the calibration data. No labels are used."""
+
+    def __init__(
+        self, units: Units, groups: list[Group], calibration: Calibration, rng: np.random.Generator
+    ) -> None:
+        self._units, self._rng = units, rng
+        self._groups: dict[Reader, list[Group]] = {}
+        for group in groups:
+            for reader in group.readers:
+                self._groups.setdefault(reader, []).append(group)
+        self._moments: dict[tuple[Group, Reader], tuple[_Moments, _Moments, int]] = {}
+        self._examples = 0
+        self._rows = sum(batch.size for batch in calibration.batches)
+        self.row_weights: RowWeights = {}
+
+        taps = [reader.tap for reader in self._groups]
+        reference = calibration.outputs(calibration.batches[:_REFERENCE_BATCHES])
+        for index, batch in enumerate(calibration.batches):
+            run = functools.partial(units.model, to_tensors(batch.x))
+            with inference():
+                seen = record(taps, run)
+            slopes: list[list[np.ndarray]] = [[] for _ in taps]
+            if index < _GRADIENT_BATCHES or self.row_weights:
+                objective = functools.partial(random_projection, run, reference, rng)
+                slopes = gradients(taps, seen, objective)
+                self._examples += batch.size
+            for reader in self._groups:  # Each reader's tensors are let go as soon as it is done.
+                self._add(reader, index, batch.size, seen.pop(0), slopes.pop(0))
+
+    def _add(self, reader: Reader, index: int, examples: int, inputs: list, slopes: list) -> None:
+        if not inputs:
+            return
+        inputs, slopes = (
+            [reader.geometry.rows(to_numpy(t)) for t in own] for own in (inputs, slopes)
+        )
+        weights = None
+        if reader.geometry.reads_rows and len(slopes) == 1:
+            weights = _position_weights(slopes[0], examples)
+        if weights is not None:
+            self.row_weights[reader, index] = weights
+        for group in self._groups[reader]:
+            if (group, reader) not in self._moments:
+                self._start(group, reader, sum(map(len, inputs)) * self._rows / examples)
+            activations, sensitivities, _ = self._moments[group, reader]
+            for rows in inputs:
+                activations.add(rows, weights, self._rng)
+            for rows in slopes:
+                sensitivities.add(rows, None, self._rng)
+
+    def _start(self, group: Group, reader: Reader, rows: float) -> None:
+        positions, span = self._units.positions(reader.slots, group.units), 1
+        if positions.size <= min(_MOST_CHANNELS, rows / _ROWS_A_CHANNEL):
+            positions, span = positions.T.reshape(1, -1), len(positions)
+        self._moments[group, reader] = _Moments(positions), _Moments(positions), span
+
+    def statistics(self, group: Group, refit: bool) -> list[InputStatistics]:
+        """Those of `group` at each of its readers. They can be asked for only once."""
+        found = []
         for reader in group.readers:
-            positions = units.positions(reader.slots, group.units)
-            activations[group, reader] = _UnitMoments(positions)
-            output_gradients[group, reader] = _UnitMoments(positions)
-            by_reader[reader].append(group)
+            if (group, reader) not in self._moments:  # A block's code never called it on this data.
+                found.append(InputStatistics(*np.eye(len(group.units))[None].repeat(2, axis=0)))
+                continue
+            activations, slopes, span = self._moments.pop((group, reader))
+            rebuilt = refit and reader.kernel.trainable
+            moment = activations.mean_product(centred=rebuilt and reader.offset is not None)
+            # Summed over an example's positions, and averaged over the examples.
+            sensitivity = slopes.mean_product() * slopes.offered_rows / self._examples
+            found.append(input_statistics(moment, sensitivity, rebuilt, span))
+        return found
 
-    def add(moments: dict[Any, _UnitMoments], tensors: list[list[Any]]) -> None:
-        for (reader, read), calls in zip(by_reader.items(), tensors, strict=True):
-            for tensor in calls:
-                rows = reader.geometry.rows(to_numpy(tensor))
-                for group in read:
-                    moments[group, reader].add_sample(rows, rng)
 
-    taps = [reader.tap for reader in by_reader]
-    reference = calibration.reference
-    examples = 0
-    for index, batch in enumerate(calibration.batches):
-        run = functools.partial(units.model, to_tensors(batch.x))
-        with inference():
-            seen = record(taps, run)
-        add(activations, seen)
-        if index < _GRADIENT_BATCHES:
-            objective = functools.partial(random_projection, run, reference, rng)
-            add(output_gradients, gradients(taps, seen, objective))
-            examples += batch.size
+def _position_weights(slopes: np.ndarray, examples: int) -> np.ndarray | None:
+    """How much each position of a sequence matters, with a mean of 1 in each example.
 
-    def statistics(group: Group, reader: Reader) -> InputStatistics:
-        rebuilt = refit and reader.kernel.trainable
-        centred = rebuilt and reader.offset is not None
-        gradient = output_gradients[group, reader]
-        # Summed over an example's positions, and averaged over the examples.
-        sensitivity = gradient.mean_product() * gradient.offered_rows / examples
-        moment = activations[group, reader].mean_product(centred)
-        return input_statistics(moment, sensitivity, rebuilt)
-
-    return [[statistics(group, reader) for reader in group.readers] for group in groups]
+    Padding counts for nothing, and a class token for much. It is the length of the outputs'
+    gradient there, and not its square, which would leave too few rows to fit.
+    """
+    if len(slopes) <= examples or len(slopes) % examples:
+        return None
+    lengths = np.linalg.norm(slopes, axis=1).reshape(examples, -1)
+    lengths[~(np.isfinite(lengths).all(axis=1) & lengths.any(axis=1))] = 1
+    return (lengths / lengths.mean(axis=1, keepdims=True)).ravel()
