@@ -1,8 +1,9 @@
-"""Units and heads out of DistilBERT, a small vision transformer and a stacked LSTM, with no training.
+"""Units and heads out of DistilBERT, a small vision transformer and a stacked LSTM.
 
 `distilbert` is fine-tuned on SST-2, and reads 48 tokens; see `sentiment.py` for its data. It is
 pruned on unlabelled training sentences. `vit` is trained here on Fashion-MNIST, and `lstm` to
-predict the next character of SST-2's sentences. Choose a share of the FLOPs by the development
+predict the next character of SST-2's sentences. None is trained after pruning. Choose
+a share of the FLOPs by the development
 rows; the test rows are scored from the saved file.
 
 Usage: transformers.py distilbert|vit|lstm [share of the FLOPs to remove]

@@ -147,13 +147,14 @@ def costs_along(statistics: Sequence[InputStatistics], order: np.ndarray) -> np.
 
     With P = L L' in that order, these are the diagonal of inverse(L) S inverse(L)'.
     """
-    from scipy.linalg import solve_triangular
+    from scipy.linalg import blas, lapack
 
     costs = np.zeros(len(order))
     for reader in statistics:
         precision, sensitivity, span = reader.of(order)
-        whiten = solve_triangular(np.linalg.cholesky(precision), np.eye(len(precision)), lower=True)
-        costs += np.sum((whiten @ sensitivity) * whiten, axis=1).reshape(-1, span).sum(axis=1)
+        whiten, _ = lapack.dtrtri(np.linalg.cholesky(precision), lower=True)
+        whitened = blas.dtrmm(1, whiten, sensitivity, lower=True)
+        costs += np.einsum("ij,ij->i", whitened, whiten).reshape(-1, span).sum(axis=1)
     return np.maximum(costs, 0)
 
 
@@ -186,29 +187,38 @@ def refit(
     kernels that may be used, such as those with given zeros. `row_weights` multiply each row's
     squared error.
     """
-    from scipy.linalg import solve
-
     rows, width = inputs.shape
     weights = np.ones(rows) if row_weights is None else row_weights / row_weights.mean()
     weights = weights.astype(inputs.dtype)
     mean, mean_error = weights @ inputs / rows, weights @ errors / rows
-    roots = np.sqrt(weights)[:, None]
-    design, errors = inputs - mean, errors * roots
-    design *= roots
-    ridge = RIDGE * float(np.vdot(design, design)) / width or _TINY
+    design = inputs - mean
+    if row_weights is not None:
+        design *= np.sqrt(weights)[:, None]
+        errors = errors * np.sqrt(weights)[:, None]
+    ridge = RIDGE * float(np.vdot(design, design)) / max(width, 1) or _TINY
     if not intercept:
-        design = inputs * roots
+        np.multiply(inputs, np.sqrt(weights)[:, None], out=design)
         # Keeps float32 well conditioned when the means dwarf the variances.
         ridge += 1e-6 * rows * float(mean @ mean)
-    if allowed is not None:
+    if not width:
+        kernel = np.zeros((0, errors.shape[1]), inputs.dtype)
+    elif allowed is not None:
         kernel = _restricted_ridge(design, errors, ridge, allowed)
     elif rows < width:
-        gram = design @ design.T + ridge * np.eye(rows)
-        kernel = design.T @ solve(gram, errors, assume_a="pos").astype(design.dtype)
+        kernel = design.T @ _solve_with_ridge(design.T, ridge, errors).astype(design.dtype)
     else:
-        kernel = solve(design.T @ design + ridge * np.eye(width), design.T @ errors, assume_a="pos")
+        kernel = _solve_with_ridge(design, ridge, design.T @ errors)
     bias = mean_error - mean @ kernel if intercept else np.zeros(errors.shape[1])
     return kernel, bias
+
+
+def _solve_with_ridge(table: np.ndarray, ridge: float, right: np.ndarray) -> np.ndarray:
+    """inverse(table' table + ridge I) @ right. Only the product is in the table's precision."""
+    from scipy.linalg import cho_factor, cho_solve, get_blas_funcs
+
+    gram = get_blas_funcs("syrk", [table])(1, table.T).astype(float)  # Its upper half.
+    gram[np.diag_indices_from(gram)] += ridge
+    return cho_solve(cho_factor(gram, overwrite_a=True, check_finite=False), right)
 
 
 def _restricted_ridge(

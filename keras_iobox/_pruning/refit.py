@@ -21,17 +21,17 @@ from keras_iobox._pruning.statistics import RowWeights
 
 # A regression takes this many rows for each unknown of a column, so that it does not overfit;
 # but no fewer than are cheap anyway, and no more than fit in 256 MB.
-_ROWS_AN_UNKNOWN, _CHEAP_ROWS, _DESIGN_NUMBERS = 16, 2**15, 2**26
+_ROWS_AN_UNKNOWN, _CHEAP_ROWS, _CHEAP_NUMBERS, _DESIGN_NUMBERS = 16, 2**15, 2**23, 2**26
 
 # New values for some variables, by each variable's id.
 Changes = dict[int, tuple[keras.Variable, np.ndarray]]
 
 
 class _Sample(NamedTuple):
-    """The pruned model's `inputs`, (rows, kept inputs), and the original's `results` for them."""
+    """The pruned model's `inputs`, (rows, kept inputs), and what its masked results lack."""
 
     inputs: np.ndarray
-    results: np.ndarray
+    errors: np.ndarray
     weights: np.ndarray
 
 
@@ -93,7 +93,7 @@ def refitted(
                 new = _input_of(layer, pruned)
                 for reader in readers if old is not None and new is not None else ():
                     kept = ~removed[units.of[reader.slots]]
-                    most = _most_rows(reader) // len(batches) + 1
+                    most = _most_rows(reader, kept) // len(batches) + 1
                     own = row_weights.get((reader, seed))
                     samples[reader].append(_sample(reader, kept, (old, new), own, most, seed))
             calls[id(layer)] += 1
@@ -116,10 +116,12 @@ def _input_of(layer: keras.Layer, stops: Iterator[Stop]) -> Any:
     return next((tensor for found, tensor in stops if found is layer), None)
 
 
-def _most_rows(reader: Reader) -> int:
+def _most_rows(reader: Reader, kept: np.ndarray) -> int:
     width = math.prod(reader.kernel.shape) // (reader.geometry.output_channels().max() + 1)
     width *= reader.geometry.groups
-    return min(max(_ROWS_AN_UNKNOWN * width, _CHEAP_ROWS), _DESIGN_NUMBERS // width)
+    unknowns = int(width * kept.mean())
+    cheap = min(_CHEAP_ROWS, _CHEAP_NUMBERS // width)
+    return min(max(_ROWS_AN_UNKNOWN * unknowns, cheap), _DESIGN_NUMBERS // width)
 
 
 def _sample(
@@ -140,28 +142,29 @@ def _sample(
         before = after = geometry.patches(inputs[0], most, seed)
     else:
         before, after = (geometry.patches(tensor, most, seed) for tensor in inputs)
-    kernel = reader.matrix()
+    kernel, inputs_left = reader.matrix(), after.compress(kept, axis=2)
+    lacking = (before - after * kept).reshape(len(before), -1)
     return _Sample(
-        after.compress(kept, axis=2).reshape(len(after), -1),
-        before.reshape(len(before), -1) @ kernel.reshape(-1, kernel.shape[2]),
+        inputs_left.reshape(len(after), -1),
+        lacking @ kernel.reshape(-1, kernel.shape[2]),
         np.ones(len(after), np.float32) if weights is None else weights[rows],
     )
 
 
 def _solve(reader: Reader, kept: np.ndarray, samples: list[_Sample]) -> Changes:
     kernel = reader.matrix()
-    inputs, target, weights = map(np.concatenate, zip(*samples, strict=True))
+    inputs, errors, weights = map(np.concatenate, zip(*samples, strict=True))
     samples.clear()
-    start = kernel[:, kept].reshape(inputs.shape[1], -1)
+    start = kernel[:, kept].reshape(inputs.shape[1], kernel.shape[2])
     change, shift = least_squares.refit(
         inputs,
-        target - inputs @ start,
+        errors,
         reader.offset is not None,
         _allowed(reader, kept, start),
-        weights,
+        weights if np.ptp(weights) else None,
     )
     matrix = np.zeros_like(kernel)
-    matrix[:, kept] = (start + change).reshape(len(kernel), -1, kernel.shape[2])
+    matrix[:, kept] = (start + change).reshape(len(kernel), kept.sum(), kernel.shape[2])
     changes = {id(reader.kernel): (reader.kernel, reader.geometry.kernel_from(matrix))}
     if (offset := reader.offset) is not None:
         shift = reader.offset_sign * shift.reshape(offset.shape).astype(kernel.dtype)

@@ -1,11 +1,12 @@
 """Measuring, at each layer that reads a group, what its units hold and how much they matter."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
 
-from keras_iobox._data import to_numpy, to_tensors
+from keras_iobox._data import Batch, rebatch, to_numpy, to_tensors
 from keras_iobox._graph.probes import gradients, inference, record
 from keras_iobox._graph.readers import Reader
 from keras_iobox._graph.units import Group, Units
@@ -15,6 +16,7 @@ from keras_iobox._pruning.curvature import random_projection
 
 # A gradient costs several forward passes, and only weighs the units: it needs fewer rows.
 _GRADIENT_BATCHES = 4
+_GRADIENT_NUMBERS = 2**25  # In the inputs of all readers. A gradient holds about 1 GB for these.
 _REFERENCE_BATCHES = 2  # Enough for the scale of each output.
 # Neighbouring positions of an image add little, so a batch gives at most this many, or if the
 # units are repeated (as after Flatten) that many in all but at least `_FEWEST_ROWS` of each copy.
@@ -37,16 +39,24 @@ class _Moments:
     def __init__(self, positions: np.ndarray) -> None:
         self._positions = positions
         self._origin: Any = None
-        self._gram: Any = 0
+        self._lower_gram = np.zeros((positions.shape[1],) * 2, np.float32, order="F")
         self._sums: Any = 0
         self._weight = 0.0
         self.offered_rows = 0
 
-    def add(self, rows: np.ndarray, weights: np.ndarray | None, rng: np.random.Generator) -> None:
+    def add(
+        self, rows: np.ndarray, weights: np.ndarray | None, share: float, rng: np.random.Generator
+    ) -> None:
+        """`share` is the part of a batch that the rows come from."""
+        from scipy.linalg.blas import ssyrk
+
         copies, columns = self._positions.shape
         self.offered_rows += len(rows) * copies
         weights = np.ones(len(rows), np.float32) if weights is None else weights
-        chosen, most = np.flatnonzero(weights), max(_ROWS_A_BATCH // copies, _FEWEST_ROWS)
+        chosen, most = (
+            np.flatnonzero(weights),
+            max(int(_ROWS_A_BATCH * share) // copies, _FEWEST_ROWS),
+        )
         if len(chosen) > most:
             chosen = rng.choice(chosen, most, replace=False)
         table, roots = rows[chosen].take(self._positions, axis=1), np.sqrt(weights[chosen])
@@ -56,13 +66,14 @@ class _Moments:
         table *= roots[:, None, None]
         self._sums += np.tensordot(roots, table, 1).astype(float)
         self._weight += float(roots @ roots)
-        table = table.reshape(-1, columns)
-        self._gram += table.T @ table
+        table = table.reshape(-1, columns).T
+        self._lower_gram = ssyrk(1, table, 1, self._lower_gram, lower=True, overwrite_c=True)
 
     def mean_product(self, centred: bool = False) -> np.ndarray:
         """E[x x'], or with `centred` the covariance, with shape (columns, columns)."""
         shift = self._sums / self._weight
-        product = self._gram.astype(float) / self._weight - shift.T @ shift
+        gram = self._lower_gram + np.tril(self._lower_gram, -1).T
+        product = gram.astype(float) / self._weight - shift.T @ shift
         if not centred:
             product += (self._origin + shift).T @ (self._origin + shift)
         return product / len(shift)
@@ -84,39 +95,61 @@ class Measurements:
         self._rows = sum(batch.size for batch in calibration.batches)
         self.row_weights: RowWeights = {}
 
-        taps = [reader.tap for reader in self._groups]
+        self._taps = [reader.tap for reader in self._groups]
+        first = calibration.batches[0]
+        self._batch_size = max(batch.size for batch in calibration.batches)
         reference = calibration.outputs(calibration.batches[:_REFERENCE_BATCHES])
+        size = first.size if calibration.limits.exact else self._rows_at_once(first)
         for index, batch in enumerate(calibration.batches):
-            run = functools.partial(units.model, to_tensors(batch.x))
-            with inference():
-                seen = record(taps, run)
-            slopes: list[list[np.ndarray]] = [[] for _ in taps]
-            if index < _GRADIENT_BATCHES or self.row_weights:
-                objective = functools.partial(random_projection, run, reference, rng)
-                slopes = gradients(taps, seen, objective)
-                self._examples += batch.size
-            for reader in self._groups:  # Each reader's tensors are let go as soon as it is done.
-                self._add(reader, index, batch.size, seen.pop(0), slopes.pop(0))
+            with_slopes = index < _GRADIENT_BATCHES or bool(self.row_weights)
+            parts = rebatch([batch], size) if with_slopes else [batch]
+            found = [self._measure(part, reference if with_slopes else None) for part in parts]
+            for reader in self._groups:
+                if all(reader in weights for weights in found):
+                    self.row_weights[reader, index] = np.concatenate([own[reader] for own in found])
 
-    def _add(self, reader: Reader, index: int, examples: int, inputs: list, slopes: list) -> None:
+    def _inputs_of_readers(self, batch: Batch) -> list[list[Any]]:
+        with inference():
+            return record(self._taps, functools.partial(self._units.model, to_tensors(batch.x)))
+
+    def _rows_at_once(self, batch: Batch) -> int:
+        """For a gradient, which holds the activations of all layers together."""
+        seen = self._inputs_of_readers(batch.take(slice(1)))
+        numbers = sum(math.prod(tensor.shape) for calls in seen for tensor in calls)
+        return max(_GRADIENT_NUMBERS // max(numbers, 1), 1)
+
+    def _measure(self, batch: Batch, reference: list | None) -> dict[Reader, np.ndarray]:
+        """Add the activations, and with usual outputs for `reference` the gradients too."""
+        seen = self._inputs_of_readers(batch)
+        slopes: list[list[np.ndarray]] = [[] for _ in seen]
+        if reference is not None:
+            run = functools.partial(self._units.model, to_tensors(batch.x))
+            objective = functools.partial(random_projection, run, reference, self._rng)
+            slopes = gradients(self._taps, seen, objective)
+            self._examples += batch.size
+        # Each reader's tensors are let go as soon as it is done.
+        weights = {r: self._add(r, batch.size, seen.pop(0), slopes.pop(0)) for r in self._groups}
+        return {reader: own for reader, own in weights.items() if own is not None}
+
+    def _add(self, reader: Reader, examples: int, inputs: list, slopes: list) -> np.ndarray | None:
+        """Gives the weights of the rows, if they differ."""
         if not inputs:
-            return
+            return None
         inputs, slopes = (
             [reader.geometry.rows(to_numpy(t)) for t in own] for own in (inputs, slopes)
         )
-        weights = None
+        weights, share = None, examples / self._batch_size
         if reader.geometry.reads_rows and len(slopes) == 1:
             weights = _position_weights(slopes[0], examples)
-        if weights is not None:
-            self.row_weights[reader, index] = weights
         for group in self._groups[reader]:
             if (group, reader) not in self._moments:
                 self._start(group, reader, sum(map(len, inputs)) * self._rows / examples)
             activations, sensitivities, _ = self._moments[group, reader]
             for rows in inputs:
-                activations.add(rows, weights, self._rng)
+                activations.add(rows, weights, share, self._rng)
             for rows in slopes:
-                sensitivities.add(rows, None, self._rng)
+                sensitivities.add(rows, None, share, self._rng)
+        return weights
 
     def _start(self, group: Group, reader: Reader, rows: float) -> None:
         positions, span = self._units.positions(reader.slots, group.units), 1
