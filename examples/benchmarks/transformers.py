@@ -2,9 +2,8 @@
 
 `distilbert` is fine-tuned on SST-2, and reads 48 tokens; see `sentiment.py` for its data. It is
 pruned on unlabelled training sentences. `vit` is trained here on Fashion-MNIST, and `lstm` to
-predict the next character of SST-2's sentences. None is trained after pruning. Choose
-a share of the FLOPs by the development
-rows; the test rows are scored from the saved file.
+predict the next character of SST-2's sentences. None is trained after pruning. Choose a share
+of the FLOPs by the development rows; the test rows are scored from the saved file.
 
 Usage: transformers.py distilbert|vit|lstm [share of the FLOPs to remove]
 """

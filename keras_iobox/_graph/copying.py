@@ -149,6 +149,8 @@ def copy_state(
     for old, new in _pairs(parts(layer), parts(twin), layer):
         if old is new:
             continue
+        if old is not layer and not isinstance(old, keras.layers.InputLayer):
+            new.name = old.name  # A block's constructor leaves its layers to be numbered anew.
         if old.quantization_mode and not new.quantization_mode:
             config = getattr(old, "quantization_config", None)
             new.quantize(old.quantization_mode, **({"config": config} if config else {}))

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 
 from keras_iobox._data import to_numpy
+from keras_iobox._graph.branches import plus_constant
 from keras_iobox._graph.copying import built_layer, copy_state, copying, fresh_layer, unfilled
 from keras_iobox._graph.graph import Step, Value, entering, is_plain_graph
 from keras_iobox._graph.layers import parts
@@ -20,10 +21,17 @@ class Surgeon:
     """Copies `units.model`, with the units that are `alive`, and `shifts` added to weights by id.
 
     A graph is made anew, by calling a copy of each layer as it does. What has code of its own is
-    built whole and then narrowed inside.
+    built whole and then narrowed inside. The `constant_branches` are left out.
     """
 
-    def __init__(self, units: Units, alive: np.ndarray, shifts: dict[int, np.ndarray]) -> None:
+    def __init__(
+        self,
+        units: Units,
+        alive: np.ndarray,
+        shifts: dict[int, np.ndarray],
+        constant_branches: dict[int, tuple[int, np.ndarray]] | None = None,
+    ) -> None:
+        self._constant_branches = constant_branches or {}
         self._units, self._alive, self._shifts = units, alive, shifts
         self._keep_classes = True
         self._twins: dict[int, tuple[Any, Any]] = {}
@@ -108,6 +116,11 @@ class Surgeon:
         return keras.Sequential([inputs[0], *twins], name=model.name)
 
     def _call_twin(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
+        if id(operation) in self._constant_branches:
+            position, constant = self._constant_branches[id(operation)]
+            return plus_constant(
+                operation, keras.tree.flatten((args, kwargs))[1 - position], constant
+            )
         if id(operation) not in self._twins:
             self._twins[id(operation)] = operation, self._twin(operation, args, kwargs)
         twin = self._twins[id(operation)][1]

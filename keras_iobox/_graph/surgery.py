@@ -7,11 +7,13 @@ import keras
 import numpy as np
 
 from keras_iobox._arguments import list_reasons
+from keras_iobox._data import to_numpy
+from keras_iobox._graph.branches import constant_branches
 from keras_iobox._graph.copying import check_independent, compile_like
 from keras_iobox._graph.dead_units import find_dead
-from keras_iobox._graph.equivalence import check_copy, probe_inputs
+from keras_iobox._graph.equivalence import check_copy, difference, probe_inputs
 from keras_iobox._graph.graph import is_plain_graph
-from keras_iobox._graph.layers import non_finite
+from keras_iobox._graph.layers import kernels, non_finite
 from keras_iobox._graph.surgeon import Surgeon
 from keras_iobox._graph.trial import pin_what_fails, tried_copy
 from keras_iobox._graph.units import Units
@@ -22,7 +24,8 @@ def remove_dead_units(model: keras.Model) -> keras.Model:
 
     A unit is dead if every weight that reads it is zero, or if its value is a constant that the
     next layer can absorb. The weights decide, so the model may have been pruned by any tool. A
-    dead unit stays only where its removal would break a pattern of `PruneWeights((m, n))`.
+    dead unit stays only where its removal would break a pattern of `PruneWeights((m, n))`. A
+    residual branch that is a constant goes as a whole.
 
     Names, dtypes, frozen flags, regularizers and constraints carry over, and the copy is
     compiled like the original, with a fresh optimizer. `model` is left as it is.
@@ -47,7 +50,7 @@ def remove_dead_units(model: keras.Model) -> keras.Model:
             "follow it, on their `data`.",
             stacklevel=2,
         )
-    small = narrow_copy(model, inputs)
+    small = without_constant_branches(narrow_copy(model, inputs), inputs)
     for training in () if inputs is None else (False, True):
         check_copy(model, small, inputs, training)
     return small
@@ -80,6 +83,24 @@ def _without_dead_units(units: Units) -> tuple[keras.Model | None, str | None]:
     if all(alive[group.units].all() for group in units.groups_in_code()):
         return Surgeon(units, alive, shifts).copy(), None
     return tried_copy(units, alive, shifts, [])
+
+
+def without_constant_branches(model: keras.Model, inputs: Any = None) -> keras.Model:
+    """A copy that has x + c wherever `model` has x + f(x) with a constant f; or `model` itself."""
+    if not is_plain_graph(model) or all(to_numpy(k.variable).any() for k in kernels(model)):
+        return model
+    units = Units(model, inputs, open_blocks=False)
+    if not (constants := constant_branches(units)):
+        return model
+    try:
+        twin = Surgeon(units, np.ones(units.count, bool), {}, constants).copy()
+    except ValueError:  # Only the branch used some input of a nested model.
+        return model
+    if difference(model, twin, units.probe):  # Under a mask, a sum leaves out padded positions.
+        return model
+    if model.compiled:
+        compile_like(twin, model)
+    return twin
 
 
 def whole_copy(model: keras.Model) -> keras.Model:

@@ -1,6 +1,6 @@
 """Spending one budget across groups of units, where it costs least."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,21 +42,25 @@ class ModelSize:
 
 
 def removal_path(
-    costs: Sequence[np.ndarray], start: np.ndarray, size: ModelSize, multiple: int
+    costs: Sequence[np.ndarray],
+    start: np.ndarray,
+    size: ModelSize,
+    multiple: int | np.ndarray,
+    may_empty: Container[int] = (),
 ) -> Iterator[np.ndarray]:
     """Ever larger counts of units removed from each group, by least cost for the size saved.
 
     `costs[g][i]` is the cost of group g's i-th removal. A group only narrows to multiples of
-    `multiple`, and never to nothing.
+    `multiple`, which may be its own, and to nothing only if its number is in `may_empty`.
     """
     totals = [np.concatenate([[0.0], np.cumsum(group)]) for group in costs]
-    removed = start.copy()
+    removed, multiples = start.copy(), np.broadcast_to(multiple, len(costs))
 
     def next_step(group: int) -> tuple[int, float]:
         """The group's next count of removed units, and the mean cost of getting there."""
         width, done = len(costs[group]), removed[group]
-        target = width - (width - done - 1) // multiple * multiple
-        if target >= width:
+        target = width - (width - done - 1) // multiples[group] * multiples[group]
+        if done >= width or (target == width and group not in may_empty):
             return done, np.inf
         return target, (totals[group][target] - totals[group][done]) / (target - done)
 

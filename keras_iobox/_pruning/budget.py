@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,17 +18,31 @@ _SLACK = 1 + 1e-9  # A size that equals its target but for rounding meets it.
 
 
 class Allocator:
-    """Checks at once that the budget can be met, and shares it out later, when costs are known."""
+    """Checks at once that the budget can be met, and shares it out later, when costs are known.
 
-    def __init__(self, budget: Budget, units: Units, groups: list[Group], inputs: Any) -> None:
-        self._budget = budget
+    `allocate` may take every unit of the groups whose numbers are in `may_empty`.
+    """
+
+    def __init__(
+        self,
+        budget: Budget,
+        units: Units,
+        groups: list[Group],
+        inputs: Any,
+        may_empty: Collection[int] = (),
+    ) -> None:
+        self._budget, self._may_empty = budget, may_empty
+        # What hardware sees is channels, and a head has many.
+        spans = [min(producer.span for producer in group.producers) for group in groups]
+        self._multiples = budget.multiple_of // np.gcd(budget.multiple_of, spans)
         self._widths = np.array([len(group.units) for group in groups])
         self._size = ModelSize.of_units(self._widths.tolist())
         if budget.of in ("parameters", "flops"):
             uses = multiplications(units.model, inputs) if budget.of == "flops" else None
             self._size = size_in_weights(units, groups, uses)
         self._full = self._size.total(np.zeros(len(groups)))
-        least = self._size.total(np.maximum(self._widths - budget.multiple_of, 0))
+        left = np.where(np.isin(range(len(groups)), list(may_empty)), 0, self._multiples)
+        least = self._size.total(np.maximum(self._widths - left, 0))
         removable = 1 - least / self._full
         if budget.of != "each_layer" and (budget.fraction or 0) > removable:
             raise ValueError(
@@ -46,10 +60,10 @@ class Allocator:
         if budget.fraction == 0:
             return np.zeros_like(dead)
         if budget.fraction is not None and budget.of == "each_layer":
-            multiples = np.floor(widths * (1 - budget.fraction) / budget.multiple_of + 0.5)
-            left = multiples.astype(int).clip(1) * budget.multiple_of
+            multiples = np.floor(widths * (1 - budget.fraction) / self._multiples + 0.5)
+            left = multiples.astype(int).clip(1) * self._multiples
             return np.maximum(widths - left - dead, 0)
-        path = self._path(costs, dead)
+        path = self._path(costs, dead, self._may_empty)
         if budget.fraction is not None:
             target = (1 - budget.fraction) * self._full * _SLACK
             for removed in path:
@@ -72,9 +86,11 @@ class Allocator:
         indices = np.unique(np.searchsorted(-sizes, -wanted * _SLACK))
         return [path[index] - dead for index in indices], sizes[indices].tolist()
 
-    def _path(self, costs: list[np.ndarray], dead: np.ndarray) -> Iterator[np.ndarray]:
+    def _path(
+        self, costs: list[np.ndarray], dead: np.ndarray, may_empty: Collection[int] = ()
+    ) -> Iterator[np.ndarray]:
         padded = [np.pad(group, (n, 0)) for group, n in zip(costs, dead, strict=True)]
-        return removal_path(padded, dead, self._size, self._budget.multiple_of)
+        return removal_path(padded, dead, self._size, self._multiples, may_empty)
 
 
 def size_in_weights(units: Units, groups: list[Group], uses: dict[int, float] | None) -> ModelSize:

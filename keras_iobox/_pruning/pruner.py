@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_iobox._data import Batch, to_numpy
 from keras_iobox._graph.blocks import has_own_code
+from keras_iobox._graph.branches import branches_by_group
 from keras_iobox._graph.equivalence import remember_inputs
 from keras_iobox._graph.layers import LayerChoice
 from keras_iobox._graph.probes import inference
@@ -81,7 +82,13 @@ class Pruner:
         self.groups, self.skipped = eligible_groups(self.units, recipe.layers)
         self._calibration = read_data()
         self._batches = self._calibration.batches
-        self._allocator = Allocator(recipe.budget, self.units, self.groups, self._batches[0].x)
+        # Only a refit can make a branch the same constant in training and in inference.
+        may_go = recipe.refit and not isinstance(recipe.method, Genetic)
+        branches = branches_by_group(self.units, self.groups) if may_go else {}
+        self._branches = {i: own for i, own in branches.items() if own.reader.kernel.trainable}
+        self._allocator = Allocator(
+            recipe.budget, self.units, self.groups, self._batches[0].x, self._branches
+        )
         self._row_weights: RowWeights = {}
         self._check_labels()
 
@@ -202,7 +209,10 @@ class Pruner:
 
     def changes(self, removed: np.ndarray) -> Changes:
         if self._recipe.refit:
-            return refitted(self.units, removed, self._batches, self._row_weights)
+            branches = self._branches.values()
+            gone = removed | ~self.units.alive() if branches else removed
+            emptied = [own for own in branches if gone[self.units.of[own.reader.slots]].all()]
+            return refitted(self.units, removed, self._batches, self._row_weights, emptied)
         return masked(self.units, removed)
 
 

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from keras_iobox._data import Batch, to_numpy, to_tensors
+from keras_iobox._graph.branches import Branch
 from keras_iobox._graph.readers import Reader
 from keras_iobox._graph.running import Passes, Stop, Weights, all_time_steps_at_once, sparing_memory
 from keras_iobox._graph.units import Units
@@ -49,7 +50,11 @@ def masked(units: Units, removed: np.ndarray) -> Changes:
 
 
 def refitted(
-    units: Units, removed: np.ndarray, batches: list[Batch], row_weights: RowWeights
+    units: Units,
+    removed: np.ndarray,
+    batches: list[Batch],
+    row_weights: RowWeights,
+    emptied: list[Branch],
 ) -> Changes:
     """The masks, with each trainable reader solved again. The model itself is not touched.
 
@@ -57,9 +62,14 @@ def refitted(
     pruned model's inputs to the original's results, and makes up for errors before it.
     """
     changes = masked(units, removed)
+    settled = set()
+    for branch in emptied:
+        if branch.norm is not None and branch.norm.trainable:
+            changes.update(_centred(branch))
+            settled.add(branch.reader)
     waiting: dict[int, list[Reader]] = defaultdict(list)
     for reader in units.readers:
-        if id(reader.kernel) in changes and reader.kernel.trainable:
+        if id(reader.kernel) in changes and reader.kernel.trainable and reader not in settled:
             waiting[id(reader.layer)].append(reader)
     weights = _as_tensors(changes)
     samples: dict[Reader, list[_Sample]] = defaultdict(list)
@@ -103,6 +113,15 @@ def refitted(
     for reader in list(samples):  # A loop in a block's code called it less often than when traced.
         solve(reader)
     return changes
+
+
+def _centred(branch: Branch) -> Changes:
+    """Have an emptied branch's BatchNormalization give its mean, beta, as it will in training."""
+    mean, offset = branch.norm.moving_mean, branch.reader.offset  # type: ignore[union-attr]
+    values = (
+        np.zeros(mean.shape, "float32") if offset is None or offset is mean else to_numpy(offset)
+    )
+    return {id(mean): (mean, values)}
 
 
 def _as_tensors(changes: Changes) -> Weights:

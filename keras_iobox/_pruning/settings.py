@@ -19,7 +19,8 @@ class Budget:
         distance: The root mean square change of the outputs, over their standard deviation
             across examples, on rows withheld from the refit. The default shrinks for a regressor,
             to a quarter of its own error on the labels of `fit`. Any other value holds as given.
-        multiple_of: Pruned layers end at widths that are multiples of this.
+        multiple_of: Pruned layers end at widths that are multiples of this. A head counts as its
+            channels.
 
     Example:
 

@@ -112,7 +112,7 @@ class PruneHiddenUnits(StageCallback[PruningResult]):
             state = fit.state_of(variable)
             (state.write if state else variable.assign)(values)
 
-        dead, layers = ~units.alive(), {}
+        dead, layers = choice.removed | ~units.alive(), {}
         for producer in dict.fromkeys(p for group in pruner.groups for p in group.producers):
             own = units.of[producer.slots]
             layers[units.path(producer)] = LayerUnits(
