@@ -9,15 +9,17 @@ Usage: transformers.py distilbert|vit|lstm [share of the FLOPs to remove]
 """
 
 import csv
+import functools
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import keras
 import numpy as np
 import pandas as pd
-from common import datasets, measured, timed
+from common import datasets, measured
 from keras import layers
 
 import keras_iobox as iobox
@@ -110,8 +112,10 @@ def scores(model, x, y):
 
 
 def seconds_a_batch(model, x):
+    """CPU seconds for 32 rows, after any preprocessor: the best of five."""
     batch = model.preprocessor(x[:32]) if hasattr(model, "preprocessor") else x[:32]
-    return min(timed(model.predict_on_batch, batch)[0] for _ in range(4))
+    run = functools.partial(model.predict_on_batch, batch)
+    return min(timeit.repeat(run, timer=time.process_time, repeat=5, number=1))
 
 
 def main(name, share=0.5):

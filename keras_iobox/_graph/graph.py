@@ -135,6 +135,9 @@ class Graph:
         if nested is not None and given:
             entered = [self._enter(*pair) for pair in zip(nested.inputs, given, strict=True)]
             return self._unfold(nested, entered)
+        return self._add_step(operation, args, kwargs, outputs)
+
+    def _add_step(self, operation: Any, args: tuple, kwargs: dict, outputs: list) -> list[Value]:
         step = Step(operation, args, kwargs, [])
         masked = any(value.after_mask for value in step.inputs)
         step.outputs.extend(Value(t.shape, t.dtype, masked or has_mask(t)) for t in outputs)

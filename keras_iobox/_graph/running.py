@@ -4,9 +4,9 @@ import functools
 import inspect
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterable
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from typing import Any, NamedTuple
 
 import keras
 
@@ -28,6 +28,7 @@ class Program(Graph):
 
     def _follow_model(self, model: keras.Model) -> None:
         super()._follow_model(model)
+        self.model = model
         if self._function is None:
             self.inputs, self.outputs = [Value((), "float32")], [Value((), "float32")]
             self.steps = [_WholeModel(model, (self.inputs[0],), {}, self.outputs)]
@@ -50,11 +51,18 @@ def _layers_in(step: Step) -> set[int]:
     return set(map(id, parts(step.operation))) if is_layer else set()
 
 
+class _OwnCalls(Graph):
+    """A model's own calls. A nested model stays one, and so gets its `training` and `mask`."""
+
+    def _follow_call(self, operation: Any, args: tuple, kwargs: dict, outputs: list) -> list[Value]:
+        return self._add_step(operation, args, kwargs, outputs)
+
+
 def sparing_memory(model: keras.Model) -> AbstractContextManager:
     """Have Functional models drop each tensor after its last use. Keras holds all to the end."""
 
     def lean(function: keras.Function) -> AbstractContextManager:
-        graph = Graph(function)
+        graph = _OwnCalls(function)
         return on_graph_run(
             function, lambda inputs: graph.finish(dict(zip(graph.inputs, inputs, strict=True)))
         )
@@ -78,34 +86,59 @@ def all_time_steps_at_once(model: keras.Model) -> AbstractContextManager:
     return together(on_call(w, functools.partial(at_once, w.layer)) for w in wrappers)
 
 
-class Passes:
-    """Forward passes that each stop before every call of some `layers`, until they are resumed.
+class Call(NamedTuple):
+    """A layer that is about to run.
 
-    They must run within `with passes.stopping():`.
+    Attributes:
+        inputs: For each batch, its number, and the layer's input without and with the changes.
+            The passes advance as this is read, which must be to its end.
     """
 
-    def __init__(self, program: Program, layers: Iterable[keras.Layer]) -> None:
-        self._program = program
-        self._layers = {id(layer): layer for layer in layers}
-        self._inside = {step: _layers_in(step) & set(self._layers) for step in program.steps}
+    layer: keras.Layer
+    inputs: Iterator[tuple[int, tuple[Any, Any]]]
 
-    def stopping(self) -> AbstractContextManager:
-        layers = self._layers.values()
-        return together(on_input(layer, functools.partial(_stop, layer)) for layer in layers)
 
-    def start(self, inputs: Any, weights: Weights) -> Generator[Stop, None, None]:
-        """One pass. `weights` may change while it is stopped."""
-        tensors = self._program.feed(inputs)
-        for step in self._program.steps:
-            advance = functools.partial(self._program.advance, step, tensors)
+@contextmanager
+def side_by_side(
+    program: Program, layers: list[keras.Layer], batches: list[Any], changes: Weights
+) -> Iterator[Iterator[Call]]:
+    """Run all `batches` with and without `changes`, and stop before each call of the `layers`.
+
+    What is added to `changes` during a stop holds from that call on.
+    """
+    wanted = {id(layer): layer for layer in layers}
+    stopping = {step for step in program.steps if not _layers_in(step).isdisjoint(wanted)}
+
+    def one_pass(inputs: Any, weights: Weights) -> Generator[Stop, None, None]:
+        tensors = program.feed(inputs)
+        for step in program.steps:
+            advance = functools.partial(program.advance, step, tensors)
             own = functools.partial(_weights_of, step, weights)
-            if id(step.operation) in self._layers:
+            if id(step.operation) in wanted:
                 yield step.operation, tensors[step.inputs[0]]
-            elif self._inside[step]:
+            elif step in stopping:
                 yield from _stops_within(advance, own)
                 continue
             with inference(own()):
                 advance()
+
+    passes = [(one_pass(inputs, {}), one_pass(inputs, changes)) for inputs in batches]
+
+    def inputs_of(layer: keras.Layer, first: Any) -> Iterator[tuple[int, tuple[Any, Any]]]:
+        for index, (original, changed) in enumerate(passes):
+            old, new = _resumed(original, layer) if index else first, _resumed(changed, layer)
+            if old is not None and new is not None:
+                yield index, (old, new)
+
+    taps = (on_input(layer, functools.partial(_stop, layer)) for layer in wanted.values())
+    model, closed = program.model, together(closing(own) for pair in passes for own in pair)
+    with sparing_memory(model), all_time_steps_at_once(model), together(taps), closed:
+        yield (Call(layer, inputs_of(layer, first)) for layer, first in passes[0][0])
+
+
+def _resumed(stops: Iterator[Stop], layer: keras.Layer) -> Any:
+    """The input of `layer` when a pass next comes to it. None if the pass ends first."""
+    return next((tensor for found, tensor in stops if found is layer), None)
 
 
 def _weights_of(step: Step, weights: Weights) -> list[tuple[keras.Variable, Any]]:

@@ -1,7 +1,9 @@
 """Trying a removal that touches some class's own code, and keeping the widths that it needs."""
 
 import functools
+import gc
 import json
+import math
 import warnings
 from collections import defaultdict
 from typing import Any
@@ -23,6 +25,7 @@ from keras_iobox._keras_internals.rebuilding import build_all
 
 _TRIED_EVERY = 3  # Code that halves a width would still run without every second unit.
 _MOST_ERROR_CHARACTERS = 160
+_WEIGHTS_WORTH_COLLECTING = 10**7  # A collection takes some tenths of a second.
 
 
 def pin_what_fails(units: Units, removed: np.ndarray | None = None) -> dict[str, str]:
@@ -42,6 +45,7 @@ def pin_what_fails(units: Units, removed: np.ndarray | None = None) -> dict[str,
         for group in groups:
             alive[group.units] = ~removed[group.units]
         problem = None if alive.all() else _problem_with(units, alive)
+        _free_copies(units.model)
         if problem and len(kinds) > 1:
             attempt(kinds[: len(kinds) // 2])
             attempt(kinds[len(kinds) // 2 :])
@@ -94,6 +98,7 @@ def tried_copy(
         return None, f"a narrower copy fails with {_summary(error)}"
     if problem:
         return None, f"in a narrower copy, {problem}"
+    _free_copies(model)
     if (problem := _why_not_loaded(twin)) and not _why_not_loaded(model):
         return None, f"a narrower copy would not load again: {problem}"
     return twin, None
@@ -143,6 +148,12 @@ def _why_not_loaded(model: keras.Model) -> str | None:
         return _summary(error)
     saved, built = (sorted(tuple(w.shape) for w in m.weights) for m in (model, loaded))
     return None if saved == built else "its config gives weights of other shapes"
+
+
+def _free_copies(model: keras.Model) -> None:
+    """Layers refer to each other, so only the collector frees their weights."""
+    if sum(math.prod(weight.shape) for weight in model.weights) > _WEIGHTS_WORTH_COLLECTING:
+        gc.collect()
 
 
 def _summary(error: BaseException) -> str:

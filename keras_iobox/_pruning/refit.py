@@ -3,8 +3,7 @@
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -13,7 +12,7 @@ import numpy as np
 from keras_iobox._data import Batch, to_numpy, to_tensors
 from keras_iobox._graph.branches import Branch
 from keras_iobox._graph.readers import Reader
-from keras_iobox._graph.running import Passes, Stop, Weights, all_time_steps_at_once, sparing_memory
+from keras_iobox._graph.running import Weights, side_by_side
 from keras_iobox._graph.units import Units
 from keras_iobox._methods import least_squares
 from keras_iobox._projections import plan
@@ -62,53 +61,33 @@ def refitted(
     pruned model's inputs to the original's results, and makes up for errors before it.
     """
     changes = masked(units, removed)
-    settled = set()
-    for branch in emptied:
-        if branch.norm is not None and branch.norm.trainable:
-            changes.update(_centred(branch))
-            settled.add(branch.reader)
-    waiting: dict[int, list[Reader]] = defaultdict(list)
-    for reader in units.readers:
-        if id(reader.kernel) in changes and reader.kernel.trainable and reader not in settled:
-            waiting[id(reader.layer)].append(reader)
+    normalized = [branch for branch in emptied if branch.norm and branch.norm.trainable]
+    for branch in normalized:
+        changes.update(_centred(branch))
+    to_solve = [r for r in units.readers if id(r.kernel) in changes and r.kernel.trainable]
+    to_solve = [r for r in to_solve if all(r is not branch.reader for branch in normalized)]
+    kept = {reader: ~removed[units.of[reader.slots]] for reader in to_solve}
     weights = _as_tensors(changes)
     samples: dict[Reader, list[_Sample]] = defaultdict(list)
-    calls: Counter[int] = Counter()
+    calls: Counter[Reader] = Counter()
 
     def solve(reader: Reader) -> None:
-        solved = _solve(reader, ~removed[units.of[reader.slots]], samples.pop(reader))
+        solved = _solve(reader, kept.pop(reader), samples.pop(reader))
         changes.update(solved)
         weights.update(_as_tensors(solved))
 
-    passes = Passes(units.program, [readers[0].layer for readers in waiting.values()])
-    with ExitStack() as stack:
-        for scope in (
-            sparing_memory(units.model),
-            all_time_steps_at_once(units.model),
-            passes.stopping(),
-        ):
-            stack.enter_context(scope)
-        # Each batch has the original's pass, and the pruned model's.
-        pairs = [
-            [
-                stack.enter_context(closing(passes.start(to_tensors(batch.x), own)))
-                for own in ({}, weights)
-            ]
-            for batch in batches
-        ]
-        while waiting and (stop := next(pairs[0][0], None)):
-            layer, readers = stop[0], waiting.get(id(stop[0]), [])
-            for seed, (original, pruned) in enumerate(pairs):
-                old = _input_of(layer, original) if seed else stop[1]
-                new = _input_of(layer, pruned)
-                for reader in readers if old is not None and new is not None else ():
-                    kept = ~removed[units.of[reader.slots]]
-                    most = _most_rows(reader, kept) // len(batches) + 1
-                    own = row_weights.get((reader, seed))
-                    samples[reader].append(_sample(reader, kept, (old, new), own, most, seed))
-            calls[id(layer)] += 1
-            if readers and calls[id(layer)] == len(readers[0].steps):
-                for reader in waiting.pop(id(layer)):
+    inputs = [to_tensors(batch.x) for batch in batches]
+    with side_by_side(units.program, [reader.layer for reader in kept], inputs, weights) as stops:
+        while kept and (stop := next(stops, None)):
+            readers = [reader for reader in kept if reader.layer is stop.layer]
+            for index, pair in stop.inputs:
+                for reader in readers:
+                    most = _most_rows(reader, kept[reader]) // len(batches) + 1
+                    own = row_weights.get((reader, index))
+                    samples[reader].append(_sample(reader, kept[reader], pair, own, most, index))
+            calls.update(readers)
+            for reader in readers:
+                if calls[reader] == len(reader.steps) and reader in samples:
                     solve(reader)
     for reader in list(samples):  # A loop in a block's code called it less often than when traced.
         solve(reader)
@@ -128,11 +107,6 @@ def _as_tensors(changes: Changes) -> Weights:
     """Converted once, for all passes."""
     convert = keras.ops.convert_to_tensor
     return {key: (own, convert(values, own.dtype)) for key, (own, values) in changes.items()}
-
-
-def _input_of(layer: keras.Layer, stops: Iterator[Stop]) -> Any:
-    """Resume a pass until it comes to `layer`. None if it ends first."""
-    return next((tensor for found, tensor in stops if found is layer), None)
 
 
 def _most_rows(reader: Reader, kept: np.ndarray) -> int:

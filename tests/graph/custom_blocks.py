@@ -67,5 +67,5 @@ class Subclassed(keras.Model):
 
 def text_model():
     x = layers.Embedding(20, 8, mask_zero=True)(tokens := keras.Input((None,), dtype="int32"))
-    x = Transformer(8, 4, 16, name="block")(x)
+    x = Transformer(8, 4, 16)(x)
     return keras.Model(tokens, layers.Dense(3)(layers.GlobalAveragePooling1D()(x)))

@@ -36,7 +36,7 @@ def test_a_transformer_block_loses_heads_and_units_and_keeps_its_mask_and_dropou
     mask_half(model := blocks.text_model(), TOKENS)
     iobox.remove_dead_units(model).save(tmp_path / "m.keras")
     small = keras.models.load_model(tmp_path / "m.keras")
-    block = small.get_layer("block")
+    block = small.layers[2]
     assert isinstance(block, blocks.Transformer)
     assert (block.attention.num_heads, block.mlp.layers[0].units) == (2, 8)
     assert block.mlp.layers[0].output.shape[-1] == 8
@@ -147,6 +147,15 @@ def test_units_that_a_block_counts_on_stay_and_its_others_go(kind, reason):
     assert list(result.layers) == ["block/second"]
 
 
+def test_a_block_that_is_not_registered_loads_with_custom_objects(tmp_path):
+    model = on_steps(block := ReadsTheWidth())
+    small = iobox.prune_units(model, STEPS, fraction=0.5, layers=[block.second], verbose=0)
+    iobox.save_compact(small, tmp_path / "m.iobox")
+    loaded = iobox.load_compact(tmp_path / "m.iobox", {"ReadsTheWidth": ReadsTheWidth})
+    assert loaded.layers[0].second.units == 4
+    assert predict(loaded, STEPS) == pytest.approx(predict(small, STEPS))
+
+
 def test_dead_units_that_a_block_counts_on_stay_with_a_warning():
     model = on_steps(block := ReadsTheWidth())
     for layer in (block.back, block.out):
@@ -175,6 +184,22 @@ def test_a_train_step_may_use_what_call_does_not():
     units = Units(model)
     assert "otherwise in training" in units.pinned["mean"]
     assert [group.name for group in units.groups] == ["out/up"]
+
+
+def test_a_model_that_rejects_made_up_inputs_is_followed_on_its_data():
+    class Picky(blocks.Subclassed):
+        def get_build_config(self):
+            return None
+
+        @classmethod
+        def from_config(cls, config):
+            (model := cls(**config))(STEPS)
+            return model
+
+    (model := Picky())(STEPS)
+    with pytest.warns(UserWarning, match="rejects made-up inputs"):
+        assert iobox.remove_dead_units(model).count_params() == model.count_params()
+    assert iobox.prune_units(model, STEPS, fraction=0.5, verbose=0).hidden.units == 4
 
 
 def test_following_a_block_leaves_it_as_it_was():

@@ -1,0 +1,57 @@
+"""Which rows and channels the choice and the refit go by."""
+
+import keras
+import numpy as np
+import pytest
+from helpers import array, predict
+from keras import layers
+
+import keras_iobox as iobox
+from keras_iobox._methods import least_squares as ls
+
+
+def test_positions_that_no_output_depends_on_cost_the_others_nothing():
+    """The one position that counts varies in two directions, so two units can rebuild all eight."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(256, 4, 8)).astype("float32")
+    x[:, 0] = rng.normal(size=(256, 2)) @ rng.normal(size=(2, 8))
+    inputs = keras.Input((4, 8))
+    model = keras.Model(inputs, layers.Dense(3)(layers.Dense(8)(inputs))[:, 0])
+    small = iobox.prune_units(model, x, fraction=0.75, verbose=0)
+    assert np.std(predict(small, x) - predict(model, x)) < 0.05 * predict(model, x).std()
+
+
+def test_a_head_that_repeats_another_in_other_channels_is_the_one_to_go():
+    x = np.random.default_rng(0).normal(size=(128, 4, 8)).astype("float32")
+    inputs, heads = keras.Input((4, 8)), layers.MultiHeadAttention(3, 2)
+    model = keras.Model(inputs, heads(inputs, inputs))
+    for dense in (heads.query_dense, heads.key_dense, heads.value_dense):
+        values = array(dense.kernel).copy()
+        values[:, 1] = values[:, 0, ::-1]
+        dense.kernel.assign(values)
+    heads.output_dense.kernel.assign(array(heads.output_dense.kernel) * [[[1]], [[1]], [[0.4]]])
+    small = iobox.prune_units(model, x, fraction=1 / 3, verbose=0)
+    assert np.std(predict(small, x) - predict(model, x)) < 0.03 * predict(model, x).std()
+
+
+def test_the_cost_of_units_with_several_channels_is_what_a_regression_leaves():
+    rng = np.random.default_rng(0)
+    channels, kernel = rng.normal(size=(50, 8)) @ rng.normal(size=(8, 8)), rng.normal(size=(8, 3))
+    own = [ls.InputStatistics(np.linalg.inv(channels.T @ channels), kernel @ kernel.T, span=2)]
+    order = ls.greedy_order(own)
+    keep = np.isin(range(4), order[2:])
+    left = np.linalg.lstsq(channels[:, keep.repeat(2)], channels @ kernel, rcond=None)[1].sum()
+    assert ls.costs_along(own, order)[:2].sum() == pytest.approx(left)
+    assert ls.residuals(own, keep[None]) == pytest.approx([left])
+
+
+@pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU])
+def test_twin_recurrent_units_are_merged_in_the_recurrent_kernel_too(kind):
+    x = np.random.default_rng(0).normal(size=(64, 4, 3)).astype("float32")
+    model = keras.Sequential([keras.Input((4, 3)), layer := kind(6), layers.Dense(2)])
+    for weight in layer.weights:  # Along the last axis, each gate's units 3 to 5 repeat 0 to 2.
+        gates = array(weight).reshape(*weight.shape[:-1], -1, 2, 3)
+        weight.assign(2 * gates[..., [0, 0], :].reshape(weight.shape))
+    small = iobox.prune_units(model, x, fraction=0.5, verbose=0)
+    assert small.layers[0].units == 3
+    assert np.std(predict(small, x) - predict(model, x)) < 0.05 * predict(model, x).std()
