@@ -5,7 +5,7 @@ Tiny's two files in the folder IOBOX_DATA, and each of its runs takes about 30 C
 TensorFlow with TF_ENABLE_ONEDNN_OPTS=1. Files are kept in `output/`, and a run whose file is there
 is only measured again.
 
-Usage: device_budget.py [resnet8] [resnet8_ethos_u] [resnet8_2x] [ds_cnn] [mobilenet_v2] [--epochs N]
+Usage: device_budget.py [--epochs N] [resnet8 resnet8_ethos_u resnet8_2x ds_cnn mobilenet_v2]
 """
 
 import argparse
