@@ -1,9 +1,10 @@
 """Two small networks trained on Fashion-MNIST, and the int8 files that other tools make of them.
 
 The peers are the stock converter, TFMOT's quantization-aware training on tf_keras, and QKeras-v3.
-Each starts from the same float weights. Those that train get the same rows and epochs, at each of
-`RATES`, and the file that does best on the validation rows counts. Models and files are kept in
-the folder IOBOX_CACHE. Run it on the TensorFlow backend, with the `export` extra and `qkeras-v3`.
+Each, and `quantize_aware`, starts from the same float weights. Those that train get the same rows
+and epochs, at each of `RATES`, and the file that does best on the validation rows counts. Models
+and files are kept in the folder IOBOX_CACHE. Run it on the TensorFlow backend, with the `export`
+extra and `qkeras-v3`.
 
 Usage: device_peers.py [ds_cnn] [mobilenet_v2]
 """
@@ -158,12 +159,22 @@ def _qkeras(network, rate):
     return _int8(model, network)
 
 
+def _aware(network, rate):
+    import keras_iobox as iobox
+
+    aware = iobox.quantize_aware(trained(network), rows(network)[0][0][:CALIBRATION_ROWS])
+    train(aware, network, TUNING_EPOCHS, rate)
+    with tempfile.TemporaryDirectory() as folder:
+        return Path(iobox.export(aware, Path(folder, "model.tflite")).path).read_bytes()
+
+
 # Each makes a file from the network's name and a learning rate, for which None is no training.
 PEERS = {
     "float": (lambda network, rate: convert(trained(network)), [None]),
     "stock": (lambda network, rate: _int8(trained(network), network), [None]),
     "tfmot": (_tfmot, RATES),
     "qkeras": (_qkeras, RATES),
+    "quantize_aware": (_aware, RATES),
 }
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from keras_iobox._arguments import check_choice
 from keras_iobox._data import Batch, has_preprocessor, is_text, to_numpy
 from keras_iobox._device import measuring, unit_rules  # noqa: F401  (fills the table of rules)
-from keras_iobox._device.corrections import even_out_channels
+from keras_iobox._device.corrections import even_out_channels, fold_large_gains
 from keras_iobox._device.layers import RoundWeights
 from keras_iobox._device.ranges import channel_ranges, in_float, infer, is_aware, set_ranges
 from keras_iobox._device.rounding_points import with_rounding
@@ -94,6 +94,7 @@ def quantize_aware(
             f"dense or convolutional layer that `layers` includes. Left in float: {skipped}"
         )
     even_out_channels(aware, calibration.batches)
+    fold_large_gains(aware)
     set_ranges(channel_ranges(aware, calibration.batches))
     checking_rows[aware] = calibration.withheld
     if model.compiled:

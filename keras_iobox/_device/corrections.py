@@ -142,6 +142,24 @@ def _can_rescale(layer: RoundWeights) -> bool:
     return has_a_scale and is_free and not _shares_values(layer)
 
 
+def fold_large_gains(aware: keras.Model) -> None:
+    """Move each normalization's gain into its kernel, where it is above one. No output changes.
+
+    A normalization that keeps its statistics multiplies each update of the kernel by that gain,
+    which in a pretrained network can be 1,000. Training would then wreck it at any useful rate.
+    """
+    for layer in _weighted(aware):
+        norm, kernel = layer.normalization, layer.layer.kernel
+        if norm is None or layer.only_scales or kernel.regularizer or not _can_rescale(layer):
+            continue
+        factors = np.maximum(np.abs(to_numpy(layer.folded()[0])), 1)
+        kernel.assign(to_numpy(kernel) * to_numpy(layer.along_channels(factors)))
+        for vector in (layer.layer.bias, norm.moving_mean):
+            vector.assign(to_numpy(vector) * factors)
+        variances = to_numpy(norm.moving_variance) + norm.epsilon
+        norm.moving_variance.assign(variances * factors**2 - norm.epsilon)
+
+
 def clip_ranges(aware: keras.Model, batches: list[Batch]) -> None:
     """Narrow each range to where mean((x - clip(x))^2) + step^2 / 12 is least.
 

@@ -105,6 +105,18 @@ def test_only_an_untrained_normalization_takes_batch_statistics():
     assert array(trained.moving_mean).tolist() == [1] * 4
 
 
+@once
+def test_a_normalization_does_not_amplify_updates():
+    stack = [layers.Dense(2), normalization := layers.BatchNormalization(epsilon=1e-6)]
+    model, x = keras.Sequential([keras.Input((12,)), *stack]), blobs()[0]
+    model.weights[0].assign(array(model.weights[0]) * [0.002, 2])
+    normalization.set_weights(np.array([[1, 1], [0, 0], [0.001, 1], [3e-6, 4]]))
+    aware = iobox.quantize_aware(model, x, verbose=0)
+    (wrapper,) = (own for own in aware.layers if isinstance(own, RoundWeights))
+    assert array(wrapper.folded()[0]) == pytest.approx([1, 0.5])  # They were 500 and 0.5.
+    assert error(predict(aware, x), predict(model, x)) < 0.05
+
+
 def test_zeros_and_shared_values_are_made_and_kept():
     model = mlp()
     fit(model, iobox.PruneWeights(0.5, layers="first", verbose=0))
