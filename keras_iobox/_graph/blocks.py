@@ -169,11 +169,8 @@ class OpenGraph(Graph):
                 reason = f"{_label(block)} also calls {call.layer.name!r} on constants"
                 self.unseen.update(dict.fromkeys(map(id, call.layer.weights), reason))
         self._fix(values.of(inside.lost), hidden)
-        if (
-            isinstance(block, keras.Model)
-            and has_own_steps(block)
-            and _has_spare_parts(real, inside)
-        ):
+        trains_itself = isinstance(block, keras.Model) and has_own_steps(block)
+        if trains_itself and _has_spare_parts(real, inside):
             made = [tensor for *_, outputs in inside.calls for tensor in outputs]
             self._fix(values.of(made), f"{_label(block)} may use it otherwise in training")
         return values.of(_tensors(symbolic_like(inside.outputs)))

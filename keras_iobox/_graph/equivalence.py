@@ -73,11 +73,15 @@ def probe_inputs(model: keras.Model) -> Any:
             except Exception:  # Each backend and layer has its own exceptions.
                 continue
             return inputs
+    return real_inputs(model)
+
+
+def real_inputs(model: keras.Model) -> Any:
     return _REAL_INPUTS.get(model)
 
 
 def remember_inputs(model: keras.Model, inputs: Any) -> None:
-    """Have some real `inputs` serve as the `probe_inputs` of a model that rejects made-up ones."""
+    """Keep a few real rows to try narrow copies on, also if the model rejects made-up ones."""
     rows = slice(fixed_batch_size(model) or _PROBE_ROWS)
     _REAL_INPUTS[model] = map_arrays(lambda array: array[rows].copy(), inputs)
 

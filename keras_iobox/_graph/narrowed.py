@@ -92,14 +92,16 @@ def addresses(block: keras.Layer) -> dict[int, str]:
     """The shortest address of each layer in `block`, by the layer's id. Its own is empty."""
     inside = {id(layer) for layer in parts(block)}
     found = {id(block): ""}
+    seen = {id(block): block}  # Held, so that no id is used again.
     waiting: deque[tuple[Any, tuple[str, ...]]] = deque([(block, ())])
     while waiting:
         holder, keys = waiting.popleft()
         for key, member in sorted(members(holder).items()):
-            if isinstance(member, keras.Layer):
-                if id(member) in found or id(member) not in inside:
-                    continue
+            if id(member) in seen or (isinstance(member, keras.Layer) and id(member) not in inside):
+                continue
+            if id(member) in inside:
                 found[id(member)] = "/".join((*keys, key))
+            seen[id(member)] = member
             waiting.append((member, (*keys, key)))
     return found
 

@@ -78,7 +78,7 @@ def all_time_steps_at_once(model: keras.Model) -> AbstractContextManager:
         return keras.ops.reshape(tensor, (-1, *tensor.shape[2:]))
 
     def at_once(layer: Any, call: Any, inputs: Any, mask: Any = None, **options: Any) -> Any:
-        takes_mask = mask is not None and "mask" in inspect.signature(layer.call).parameters
+        takes_mask = mask is not None and "mask" in inspect.signature(type(layer).call).parameters
         outputs = layer(merged(inputs), **({"mask": merged(mask)} if takes_mask else {}))
         return keras.ops.reshape(outputs, (*inputs.shape[:2], *outputs.shape[1:]))
 

@@ -13,7 +13,13 @@ import numpy as np
 
 from keras_iobox._data import to_numpy, to_tensors
 from keras_iobox._graph.copying import copying
-from keras_iobox._graph.equivalence import difference, first_mismatch, tolerance_for, without_noise
+from keras_iobox._graph.equivalence import (
+    difference,
+    first_mismatch,
+    real_inputs,
+    tolerance_for,
+    without_noise,
+)
 from keras_iobox._graph.geometry import as_rows
 from keras_iobox._graph.layers import walk
 from keras_iobox._graph.probes import inference, on_input, record
@@ -94,6 +100,9 @@ def tried_copy(
             or difference(model, twin, units.probe, False, weights)
             or difference(model, twin, units.probe, True, weights)
         )
+        # Code can take another path for real values or lengths.
+        if not problem and (real := real_inputs(model)) is not None:
+            problem = difference(model, twin, real, False, weights)
     except Exception as error:  # From the user's own code, on any backend.
         return None, f"a narrower copy fails with {_summary(error)}"
     if problem:

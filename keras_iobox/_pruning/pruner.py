@@ -75,8 +75,10 @@ class Pruner:
             lambda: Calibration(model, data, withhold, self._rng, raw=recipe.data_is_raw)
         )
         self.units = Units(model)
-        if has_own_code(model) and self.units.probe is None:
+        needs_data = has_own_code(model) and self.units.probe is None
+        if needs_data or self.units.groups_in_code():
             remember_inputs(model, read_data().batches[0].x)
+        if needs_data:
             self.units = Units(model)
         pin_what_fails(self.units)
         self.groups, self.skipped = eligible_groups(self.units, recipe.layers)

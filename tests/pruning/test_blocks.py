@@ -110,6 +110,11 @@ class LeavesKeras(TwoParts):
         return importlib.import_module(backend).sin(x)
 
 
+class ReadsTheWidthOfRealRows(TwoParts):
+    def between(self, x, training):
+        return 1e5 * x / x.shape[-1] if x.shape[1] == 6 else x
+
+
 class Penalized(TwoParts):
     def between(self, x, training):
         self.add_loss(ops.mean(x))
@@ -145,6 +150,11 @@ def test_units_that_a_block_counts_on_stay_and_its_others_go(kind, reason):
     result = mask_half(on_steps(kind(name="block")), STEPS)
     assert reason in result.skipped["block/first"]
     assert list(result.layers) == ["block/second"]
+
+
+def test_a_path_that_only_real_rows_take_is_tried_too():
+    model = keras.Sequential([keras.Input((None, 4)), ReadsTheWidthOfRealRows(name="block")])
+    assert "differs by" in mask_half(model, STEPS).skipped["block/first"]
 
 
 def test_a_block_that_is_not_registered_loads_with_custom_objects(tmp_path):
