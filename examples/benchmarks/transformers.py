@@ -114,7 +114,7 @@ def scores(model, x, y):
 def seconds_a_batch(model, x):
     """CPU seconds for 32 rows, after any preprocessor: the best of five."""
     batch = model.preprocessor(x[:32]) if hasattr(model, "preprocessor") else x[:32]
-    run = functools.partial(model.predict_on_batch, batch)
+    run = functools.partial(keras.Model.predict_on_batch, model, batch)
     return min(timeit.repeat(run, timer=time.process_time, repeat=5, number=1))
 
 
