@@ -24,6 +24,8 @@ _COUNTS = ["parameters", "non-zeros", "distinct values", "FLOPs", "bytes"]
 # The rows of the totals that are counts, and come before the metrics: those, and the other file.
 _COUNT_ROWS = len(_COUNTS) + 1
 _SIDES = ["before", "after"]
+# A large weight is deflated in this many evenly spaced pieces, each several of zlib's windows long.
+_PIECES, _PIECE_BYTES = 4, 2**18
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -35,7 +37,8 @@ class Report:
             `after` and `ratio` (before over after). Its `bytes` are those of a `.keras` file
             from `save_compact`, and its `.iobox bytes` those of the other format.
         layers: A DataFrame with a row for each layer that has weights, and the columns
-            `(count, "before" | "after")`. Its bytes are the layer's deflated weights.
+            `(count, "before" | "after")`. Its bytes are the layer's deflated weights, estimated
+            from a sample if a weight has over a megabyte.
     """
 
     totals: "pd.DataFrame"
@@ -159,5 +162,14 @@ def _layer_table(model: keras.Model, inputs: Any) -> "pd.DataFrame":
             row["non-zeros"] += np.count_nonzero(values)
             row["distinct values"] += len(np.unique(values)) if id(weight) in kernel_ids else 0
             row["FLOPs"] += math.nan if uses is None else 2 * values.size * uses.get(id(weight), 0)
-            row["bytes"] += len(zlib.compress(values.astype(weight.dtype).tobytes()))
+            row["bytes"] += _deflated_size(values.astype(weight.dtype, copy=False))
     return pd.DataFrame(list(rows.values()), list(rows), ["type", *_COUNTS])
+
+
+def _deflated_size(values: np.ndarray) -> int:
+    content = values.reshape(-1).view(np.uint8)
+    if len(content) <= _PIECES * _PIECE_BYTES:
+        return len(zlib.compress(content.tobytes()))
+    pieces = [part[:_PIECE_BYTES].tobytes() for part in np.array_split(content, _PIECES)]
+    share = sum(len(zlib.compress(piece)) for piece in pieces) / (_PIECES * _PIECE_BYTES)
+    return round(share * len(content))

@@ -1,3 +1,5 @@
+import zlib
+
 import keras
 import numpy as np
 import pytest
@@ -59,3 +61,12 @@ def test_different_architectures_and_names_that_look_like_html():
     assert list(report.layers.index) == ["first", "second", "last", "a->b"]
     assert "a-&gt;b" in report._repr_html_()
     assert "a->b" not in report._repr_html_()
+
+
+def test_a_large_layers_bytes_come_close_to_deflating_all_of_it():
+    model = keras.Sequential([keras.Input((700,)), layers.Dense(700, use_bias=False, name="wide")])
+    kernel = np.random.default_rng(0).integers(-3, 4, (700, 700)).astype("float32")
+    kernel[350:] = 0
+    model.set_weights([kernel])
+    found = iobox.compare(model, model).layers.loc["wide", ("bytes", "after")]
+    assert found == pytest.approx(len(zlib.compress(kernel.tobytes())), rel=0.03)
