@@ -33,12 +33,18 @@ def vectors(model: keras.Model) -> list[keras.Variable]:
     large = {id(kernel.variable) for kernel in all_kernels(model)}
     found = {}
     for layer in parts(model):
-        learns = isinstance(layer, layers.BatchNormalization) and layer.trainable
+        learns = isinstance(layer, layers.BatchNormalization) and _may_change(layer)
         for variable in own_weights(layer):
             changes = (variable.trainable or learns) and variable.dtype == "float32"
             if changes and id(variable) not in large and can_be_tied(variable):
                 found[id(variable)] = variable
     return list(found.values())
+
+
+def _may_change(norm: layers.BatchNormalization) -> bool:
+    """Its moving statistics go with its scale and offset, if it has those."""
+    flags = [weight.trainable for weight in (norm.gamma, norm.beta) if weight is not None]
+    return all(flags) if flags else norm.trainable
 
 
 class Rounder:
@@ -54,7 +60,10 @@ class Rounder:
         self._kernel_count = len(kernels)
         self._variables = [*(kernel.variable for kernel in kernels), *vectors]
         self._originals = [to_numpy(variable) for variable in self._variables]
-        self._curvatures = _curvatures(model, self._variables, calibration)
+        # A kernel's step goes by a mean, so its rows' means do, in far less memory.
+        curvatures = _curvatures(model, self._variables, calibration)
+        self._curvatures = [c.mean(-1, keepdims=True) if c.ndim > 1 else c for c in curvatures]
+        del curvatures
         self._grams = _grams(model, kernels, calibration.batches)
         self.count = sum(values.size for values in self._originals)
 
