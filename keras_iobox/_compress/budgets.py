@@ -45,10 +45,6 @@ class QualityBudget:
         passes_validation = monitored.validation_drop <= monitored.guard.allowed + slack
         return passes_validation and assessment.risk(margin) <= 1
 
-    def calls_for_smaller(self, trial: Trial) -> bool:
-        """Whether the best model at this trial's width is smaller than the trial's."""
-        return trial.within_budget
-
     def rank(self, trial: Trial) -> Rank:
         if trial.within_budget:
             return Rank(False, trial.bytes, trial.worst.spent)
@@ -83,9 +79,6 @@ class SizeBudget:
     def is_met(self, size: int, speedup: float, assessment: Assessment, margin: float) -> bool:
         is_fast = self.min_speedup is None or speedup >= self.min_speedup
         return self.fits(size) and is_fast and assessment.risk(margin) < math.inf
-
-    def calls_for_smaller(self, trial: Trial) -> bool:
-        return not trial.within_budget
 
     def rank(self, trial: Trial) -> Rank:
         if trial.within_budget:

@@ -8,24 +8,28 @@ import numpy as np
 
 from keras_iobox._arguments import check_between, check_choice, check_integer, list_reasons
 from keras_iobox._compress.budgets import Budget, QualityBudget, SizeBudget
-from keras_iobox._compress.data import Data, prepare
+from keras_iobox._compress.data import Data, Training, prepare
 from keras_iobox._compress.evaluator import Evaluator
 from keras_iobox._compress.integer_formats import EthosUFormat, IntegerFormat, check_target
 from keras_iobox._compress.metrics import checked_readings
 from keras_iobox._compress.result import Compression, Original, conclude
 from keras_iobox._compress.rows import Rows, reset_states
+from keras_iobox._compress.scope import Scope
 from keras_iobox._compress.search import search
 from keras_iobox._compress.target import CompactFormat, Format, Name, Target
 from keras_iobox._compress.trials import Trials
 from keras_iobox._compress.variables import sort_kernels, usable_kernels
 from keras_iobox._data import Batch, has_call
 from keras_iobox._graph.equivalence import check_copy
+from keras_iobox._graph.layers import LayerChoice, kernels
 from keras_iobox._graph.surgery import check_built_and_finite, narrow_copy
 from keras_iobox._pruning.calibration import Calibration
 from keras_iobox._training.adoption import adopt
 
 # By default a run has enough steps for the weights to settle on their grids, within these epochs.
 _ENOUGH_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 2000, 10, 100
+# A larger model's steps take long, and need not be so many: it has less to learn anew.
+_LARGE_MODEL = 10**6
 # Checks before the search need only a few rows.
 _ROWS_TO_CHECK = 4
 _INTEGER_FORMATS = {"litert": IntegerFormat, "onnx": IntegerFormat, "ethos-u": EthosUFormat}
@@ -42,23 +46,27 @@ def compress(
     min_speedup: float | None = None,
     monitor: str | None = None,
     mode: Literal["auto", "min", "max"] = "auto",
+    layers: LayerChoice = None,
     epochs: int | None = None,
+    learning_rate: float | None = None,
     verbose: int = 1,
     **fit_options: Any,
 ) -> Compression:
     """The smallest model within `max_drop`, or the best one within `max_bytes` and `min_speedup`.
 
-    It removes units, rounds the weights that remain, and fine-tunes up to six candidates under
+    It removes units, rounds the weights that remain, and fine-tunes up to five candidates under
     `RateAware`. Each is judged by what it will lose on new rows, in every compiled metric and
-    every output. `model` and its frozen layers stay as they are. After Ctrl-C, or a failure in
-    the search, it warns and returns the best model so far.
+    every output. Frozen layers are compressed like any other and come back frozen, and LoRA
+    adapters are merged. `model` stays as it is. After Ctrl-C, or a failure in the search, it warns
+    and returns the best model so far.
 
     For an int8 `target` it finds the widths by measuring untrained files, and trains those under
     the original as a teacher: once for `max_bytes` and `min_speedup`, and up to four times for
     `max_drop`. Every score then comes from running the file.
 
     Args:
-        model: A trained, compiled model.
+        model: A trained model. If it is not compiled, or the data has no labels, it is its own
+            teacher, and the metric is the outputs' relative change, `"distance"`, up to 0.1.
         train_data: What `fit` takes: `(x, y)`, `(x, y, sample_weight)`, a dataset or a generator.
         validation_data: The same, best of rows that `model` was not trained on. Without it, a
             shuffled fifth of the arrays is held out, up to 10,000 rows.
@@ -73,10 +81,11 @@ def compress(
         monitor: The one compiled metric to guard. By default all are guarded, and `max_drop`
             refers to accuracy, or to the loss if the model has no accuracy or several outputs.
         mode: `"min"` or `"max"`, for a metric whose direction Keras cannot tell.
-        epochs: Of fine-tuning, for each candidate. By default 10, or up to 100 on small data.
-            With 0 nothing is trained; if there are no labels or the model is not compiled, the
-            metric is then the outputs' relative change, `"distance"`, and may reach 0.1.
-        verbose: 1 shows progress bars and a line for each model tried, 2 the lines, 0 nothing.
+        layers: Layers, names or a predicate: the only ones to change. By default, all.
+        epochs: Of fine-tuning, for each candidate. By default 10, or up to 100 for a small model
+            on small data. With 0 nothing is trained.
+        learning_rate: Adam's peak rate in fine-tuning. By default a few steps find one.
+        verbose: 1 shows a progress bar, 2 a line for each model tried, and 0 nothing.
         **fit_options: `batch_size`, `steps_per_epoch`, `validation_steps` and `class_weight`.
 
     Raises:
@@ -99,9 +108,12 @@ def compress(
     check_choice("verbose", verbose, (0, 1, 2))
     if epochs is not None:
         check_integer("epochs", epochs, 0)
-    skipped = _check_weights(model)
+    if learning_rate is not None:
+        check_between("learning_rate", learning_rate, 0, math.inf)
 
-    start = narrow_copy(model)
+    scope = Scope(model, layers)
+    start = narrow_copy(scope.with_adapters_merged(model))
+    skipped = _check_weights(start, scope.apply(start))
     adopted = adopt(usable_kernels(start))
     withhold = isinstance(budget, QualityBudget)
     data = prepare(start, train_data, validation_data, fit_options, withhold)
@@ -110,10 +122,11 @@ def compress(
     check_copy(model, start, inputs)
     reset_states(start)
     if epochs is None:
-        epochs = min(max(math.ceil(_ENOUGH_STEPS / data.steps), _FEWEST_EPOCHS), _MOST_EPOCHS)
+        epochs = _default_epochs(start, data)
 
-    labelled = _check_labels(start, data, calibration, monitor, epochs > 0, is_integer)
-    evaluator = Evaluator(start, data, labelled, monitor, mode, max_drop)
+    with scope.as_given(start):
+        labelled = _check_labels(start, data, calibration, monitor, epochs > 0)
+        evaluator = Evaluator(start, data, labelled, monitor, mode, max_drop)
     file_format: Format
     if is_integer:
         _check_scores_plainly(start, evaluator)
@@ -121,17 +134,23 @@ def compress(
     else:
         example = calibration.limits.batches(calibration.batches[:1], 1)[0]
         file_format = CompactFormat(settings, example if min_speedup else None)
-    trials = Trials(file_format, evaluator, budget, verbose)
+    trials = Trials(file_format, evaluator, budget, scope, verbose)
     trials.add("original", start)
     try:
-        search(start, data, calibration, trials, epochs)
+        search(start, data, calibration, trials, Training(epochs, learning_rate))
     except (Exception, KeyboardInterrupt) as error:
         if len(trials.all) == 1:
             raise
         trials.notes.append(
             f"The search was cut short by {error!r}; this is the best model so far."
         )
+    trials.progress.close()
     return conclude(Original(model, inputs, skipped, adopted), trials)
+
+
+def _default_epochs(model: keras.Model, data: Data) -> int:
+    steps = _ENOUGH_STEPS * min(_LARGE_MODEL / model.count_params(), 1)
+    return min(max(math.ceil(steps / data.steps), _FEWEST_EPOCHS), _MOST_EPOCHS)
 
 
 def _few_rows(calibration: Calibration) -> Batch:
@@ -175,33 +194,36 @@ def _check_scores_plainly(model: keras.Model, evaluator: Evaluator) -> None:
         )
 
 
-def _check_weights(model: keras.Model) -> dict[str, str]:
+def _check_weights(model: keras.Model, held: dict[str, str]) -> dict[str, str]:
+    """Why each kernel that is left alone is. `held` says that for some layers, by their paths."""
     usable, skipped = sort_kernels(model)
+    for kernel in kernels(model):
+        if kernel.layer_path.path in held:
+            skipped[kernel.name] = held[kernel.layer_path.path]
     if not usable:
         raise ValueError(
             f"The model {model.name!r} has no kernel that can be compressed. Pass one with a "
-            f"trainable Dense, convolution, recurrent or embedding layer.{list_reasons(skipped)}"
+            f"Dense, convolution, recurrent or embedding layer.{list_reasons(skipped)}"
         )
     return skipped
 
 
 def _check_labels(
-    model: keras.Model,
-    data: Data,
-    calibration: Calibration,
-    monitor: str | None,
-    trains: bool,
-    has_teacher: bool,
+    model: keras.Model, data: Data, calibration: Calibration, monitor: str | None, trains: bool
 ) -> bool:
     """Whether `evaluate` can score the model: it is compiled, and has labels if it needs any."""
-    labelled = model.compiled and (model.loss is None or data.validation[0].y is not None)
-    if not labelled and ((trains and not has_teacher) or monitor not in (None, "distance")):
+    labelled = _has_labels(model, data.validation)
+    if not labelled and monitor not in (None, "distance"):
         cause = "the data has no labels" if model.compiled else "the model is not compiled"
         raise ValueError(
-            f"Fine-tuning and `monitor` need a compiled model and labelled data, but {cause}. "
-            "Call `compile(loss=..., metrics=...)` and pass `(x, y)`, or pass `epochs=0`."
+            f"`monitor` needs a compiled model and labelled data, but {cause}. Call "
+            "`compile(loss=..., metrics=...)` and pass `(x, y)`, or leave `monitor` out."
         )
-    if trains and labelled:
+    if trains and _has_labels(model, calibration.batches):
         for batch in (_few_rows(calibration), *calibration.gaps):
             checked_readings(model, Rows([batch]), "train_data")
     return labelled
+
+
+def _has_labels(model: keras.Model, batches: list[Batch]) -> bool:
+    return model.compiled and (model.loss is None or batches[0].y is not None)

@@ -1,9 +1,10 @@
 """The user's data: rows to train on, and rows that the search never trains on."""
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -20,6 +21,7 @@ from keras_iobox._data import (
     has_preprocessor,
     is_in_memory,
     sample,
+    stream,
 )
 from keras_iobox._pruning.calibration import Limits, blaming, measure_limits
 
@@ -54,6 +56,10 @@ class Data:
     withheld: list[Batch]
     limits: Limits
 
+    @functools.cached_property
+    def batch_size(self) -> int:
+        return self.fit_options.get("batch_size") or next(stream(self.train)[0]).size
+
     def validation_sample(self, rows: int) -> list[Batch]:
         """About that many validation rows, at most."""
         share = max(rows, 0) / sum(part.size for part in self.validation)
@@ -68,6 +74,13 @@ class Data:
         return by_shape(
             Batch(part.x, None, part.sample_weight if weighted else None) for part in parts
         )
+
+
+class Training(NamedTuple):
+    """The epochs of each fine-tuning run, and Adam's peak learning rate if the user gave one."""
+
+    epochs: int
+    learning_rate: float | None
 
 
 def prepare(

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_iobox._compress.data import Data
+from keras_iobox._compress.data import Data, Training
+from keras_iobox._compress.distillation import Teacher
 from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.guards import Guard
+from keras_iobox._compress.learning_rate import RateFinder
 from keras_iobox._compress.rounder import Rounder, vectors
 from keras_iobox._compress.rows import method, reset_states
 from keras_iobox._compress.trials import Trials
@@ -33,6 +35,15 @@ _FEWEST_BITS, _MOST_BITS = 0.005, 5
 # Limits on the learning rate, as shares of a grid's step: less hardly moves a weight to another
 # level, and more scrambles the weights.
 _MIN_STEP_SHARE, _MAX_STEP_SHARE = 0.007, 0.08
+# Factors on that rate. A network that was trained on the data at hand bears one of the first few,
+# and a pretrained one a thirtieth of those.
+_RATE_SCALES = [2.0**power for power in range(2, -10, -1)]
+# With more weights for each row, the model knows more than the rows can teach it again. With fewer,
+# the labels suffice, and a teacher added only time.
+_WEIGHTS_A_ROW = 200
+# The best rate is about the highest whose first steps cost this share of the gain. Few rows make
+# for few steps, in which the weights must move as far.
+_SHARE_OF_GAIN, _SHARE_OF_GAIN_WITH_FEW_ROWS = 0.1, 0.4
 # The learning rate rises for one step in this many, while Adam's moments are still poor.
 _STEPS_PER_WARMUP_STEP = 50
 # A long memory averages out the noise of rounding, but a fit must last this many memories.
@@ -63,12 +74,18 @@ class FineTuner:
         data: Data,
         calibration: Calibration,
         trials: Trials,
-        epochs: int,
+        training: Training,
         rounding_error: float,
     ) -> None:
         self._widths, self._data, self._calibration = widths, data, calibration
         self._trials, self._target = trials, trials.target
-        self._epochs, self._steps = epochs, epochs * data.steps
+        self._epochs, self._steps = training.epochs, training.epochs * data.steps
+        self._learning_rate = training.learning_rate
+        self._rate_scale: float | None = None
+        model, batches = widths.model, calibration.batches
+        has_few_rows = model.count_params() > _WEIGHTS_A_ROW * data.steps * data.batch_size
+        self._teacher = Teacher(model, batches) if has_few_rows else Teacher(model, batches, 0)
+        self._share_of_gain = _SHARE_OF_GAIN_WITH_FEW_ROWS if has_few_rows else _SHARE_OF_GAIN
         self._vector_error = min(_MOST_VECTOR_ERROR, _VECTOR_ERROR_SHARE * rounding_error)
         self._starts: dict[int, _Start] = {}
         # The bytes by which earlier runs overshot, which later ones leave free.
@@ -77,7 +94,7 @@ class FineTuner:
     def size_beside_kernels(self, index: int) -> float:
         return self._start(index).size_beside_kernels
 
-    def tune(self, index: int, size: float, learning_rate_scale: float) -> Trial | None:
+    def tune(self, index: int, size: float) -> Trial | None:
         """None if `size` leaves nothing for the kernels at that width, or if training diverges."""
         start = self._start(index)
         kernel_bytes = _AIM * size - start.size_beside_kernels - self._overshoot
@@ -86,10 +103,12 @@ class FineTuner:
             return None
 
         model = self._widths.build(index)
-        peak = learning_rate_scale * peak_learning_rate(start.weight_rms, bits, self._steps)
-        balance = balanced_loss_weights(model, self._trials.evaluator.guards)
-        compile_like(model, model, optimizer=_adam(peak, self._steps), **balance)
-        if not self._fit(model, bits):
+        peak = self._peak(model, peak_learning_rate(start.weight_rms, bits, self._steps))
+        balance = {}
+        if self._teacher.has_labels:
+            balance = balanced_loss_weights(model, self._trials.evaluator.guards)
+        trainee = self._teacher.teaching(model, _adam(peak, self._steps), **balance)
+        if not self._fit(trainee, bits):
             return None
         reset_states(model)
         model = narrow_copy(model)  # Training leaves units whose weights are all zero.
@@ -98,19 +117,29 @@ class FineTuner:
         self._round_vectors(model, size, bits)
         return self._trials.add(FINE_TUNED, model)
 
+    def _peak(self, model: keras.Model, usual: float) -> float:
+        """The first run finds the factor on the `usual` learning rate, and the others keep it."""
+        if self._learning_rate is not None:
+            return self._learning_rate
+        if self._rate_scale is None:
+            finder = RateFinder(self._teacher, self._data, self._calibration)
+            rates = [scale * usual for scale in _RATE_SCALES]
+            self._rate_scale = finder.highest(model, rates, self._share_of_gain) / usual
+        return self._rate_scale * usual
+
     def _round_vectors(self, model: keras.Model, size: float, bits: float) -> None:
         """Round the biases and scales: finely, or as coarsely as the budget demands."""
         rounder = Rounder(model, [], vectors(model), self._calibration)
         multiplier = self._vector_error / max(rounder.count, 1)
         rounder.round(multiplier)
-        reached = self._target.size(model)
+        reached = self._trials.size(model)
         if reached > size and bits < _MOST_BITS:
             self._overshoot += reached - _AIM * size
         for factor in _COARSER_VECTORS:
             if self._trials.budget.fits(reached):
                 break
             rounder.round(factor * multiplier)
-            reached = self._target.size(model)
+            reached = self._trials.size(model)
 
     def _start(self, index: int) -> _Start:
         if index not in self._starts:
@@ -129,9 +158,7 @@ class FineTuner:
             start_from_epoch=0,
             end_epoch=self._epochs / 2,
         )
-        callbacks = [stage, keras.callbacks.TerminateOnNaN()]
-        if self._trials.verbose == 1:
-            callbacks.append(_progress_bar(self._epochs))
+        callbacks = [stage, keras.callbacks.TerminateOnNaN(), self._trials.progress.on_each_epoch()]
         x, y, sample_weight = unpack(self._data.train)
         options = {"sample_weight": sample_weight, "verbose": 0, **self._data.fit_options}
         with warnings.catch_warnings():
@@ -160,11 +187,6 @@ def _adam(learning_rate: float, steps: int) -> keras.optimizers.Adam:
     )
     momentum = min(max(1 - _MEMORIES_PER_FIT / steps, _MIN_MOMENTUM), _MAX_MOMENTUM)
     return keras.optimizers.Adam(schedule, momentum)
-
-
-def _progress_bar(epochs: int) -> keras.callbacks.Callback:
-    bar = keras.utils.Progbar(epochs, unit_name="epoch")
-    return keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: bar.update(epoch + 1))
 
 
 def balanced_loss_weights(model: keras.Model, guards: list[Guard]) -> dict[str, Any]:

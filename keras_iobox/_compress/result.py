@@ -137,6 +137,7 @@ def _result(original: Original, trials: Trials, notes: list[str]) -> Compression
     best, small = trials.best, trials.best_model()
     if best is not trials.original and best.method not in (NARROWED, RETRAINED, AWARE):
         record_shared_values(small)
+    trials.scope.restore(small)
     if original.model.compiled:
         compile_like(small, original.model)
     try:
@@ -254,8 +255,7 @@ def _why_little_was_saved(given: Original, trials: Trials) -> list[str]:
         largest = max(left, key=lambda name: left[name])
         return [
             f"{saved}, because {share:.0%} of the weights are in kernels that it must leave alone, "
-            f"such as {largest}: {skipped[largest]}. To compress a frozen layer, set its "
-            "`trainable = True`."
+            f"such as {largest}: {skipped[largest]}."
         ]
     if not smaller and not trials.target.codes_weights:
         return [f"{saved}, because an int8 file shrinks only by losing units, and few can go."]

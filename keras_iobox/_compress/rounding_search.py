@@ -1,12 +1,13 @@
 """The search with no training: over widths, and at each width over how coarsely to round."""
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable
 
 import keras
 
-from keras_iobox._compress.budgets import is_no_larger
+from keras_iobox._compress.budgets import SizeBudget, is_no_larger
 from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.rounder import Rounder, vectors
 from keras_iobox._compress.trials import Trials
@@ -24,12 +25,18 @@ _ERROR_FACTOR = 4
 _FULL_REACH, _SHORT_REACH = 10, 4
 # Bisections of the last such step. Five leave a thirtieth of a bit a weight.
 _ROUGH_HALVINGS, _THOROUGH_HALVINGS = 1, 5
+# A large model's trials are dear, and scores cannot tell apart sizes within this factor.
+_LARGE_MODEL, _LARGE_MODELS_SIZE_STEP = 5_000_000, 1.08
 # A model of up to this many parameters has noisy sizes and cheap trials. So it is searched in both
 # directions, and has the patience to go on past a width that gains nothing.
 _SMALL_MODEL, _SMALL_MODEL_PATIENCE = 100_000, 1
 # Dozens of nearly equal models are tried, and the smallest that passes has usually been lucky.
 # So each must pass by this many standard errors.
 _MARGIN_FOR_LUCK = 0.5
+
+
+class _Hopeless(Exception):
+    """Ends the search at a width that cannot win."""
 
 
 class RoundingSearch:
@@ -45,7 +52,10 @@ class RoundingSearch:
     def __init__(self, widths: Widths, calibration: Calibration, trials: Trials) -> None:
         self._widths, self._calibration, self._trials = widths, calibration, trials
         self._budget = trials.budget
-        self._tried: dict[int, dict[float, Trial]] = defaultdict(dict)  # By width index and error.
+        # By width index and error. A size that is far from the budget's is not worth scoring.
+        self._sizes: dict[int, dict[float, int]] = defaultdict(dict)
+        self._tried: dict[int, dict[float, Trial]] = defaultdict(dict)
+        self._is_large = trials.original.parameters > _LARGE_MODEL
         self.error = _FIRST_ERROR
 
     def roughly(self) -> None:
@@ -71,7 +81,7 @@ class RoundingSearch:
         misses = 0
         while 0 <= index + direction < len(self._widths):
             index += direction
-            trial = self._best_at(index, _THOROUGH_HALVINGS)
+            trial = self._best_at(index, _THOROUGH_HALVINGS, to_beat=best)
             is_better = self._budget.rank(trial) < self._budget.rank(best)
             is_on_the_way = leads_to_budget and not best.within_budget
             if is_better or is_on_the_way:
@@ -82,33 +92,57 @@ class RoundingSearch:
                 break
         return best
 
-    def _best_at(self, index: int, halvings: int) -> Trial:
+    def _best_at(self, index: int, halvings: int, to_beat: Trial | None = None) -> Trial:
         """Find the error that just meets the budget at one width, and give its best trial."""
-        tried = self._tried[index]
+        tried, sizes = self._tried[index], self._sizes[index]
 
         @functools.cache  # Only if some error has not been tried yet.
         def prepared() -> tuple[keras.Model, Rounder]:
             model = self._widths.build(index)
             return model, Rounder(model, usable_kernels(model), vectors(model), self._calibration)
 
-        def is_too_fine(error: float) -> bool:
+        @functools.lru_cache(1)  # The model holds the last rounding.
+        def rounded(error: float) -> keras.Model:
+            model, rounder = prepared()
+            rounder.round(error / rounder.count)
+            return model
+
+        def trial_at(error: float) -> Trial:
             if error not in tried:
-                model, rounder = prepared()
-                rounder.round(error / rounder.count)
-                tried[error] = self._trials.add("rounded", model, _MARGIN_FOR_LUCK)
-            return self._budget.calls_for_smaller(tried[error])
+                tried[error] = self._trials.add("rounded", rounded(error), _MARGIN_FOR_LUCK)
+                sizes[error] = tried[error].bytes
+            return tried[error]
+
+        def is_too_fine(error: float) -> bool:
+            if isinstance(self._budget, SizeBudget):
+                if error not in sizes:
+                    sizes[error] = self._trials.size(rounded(error))
+                return not self._budget.fits(sizes[error])
+            if self._is_hopeless(trial_at(error), to_beat):
+                raise _Hopeless
+            return tried[error].within_budget
 
         def of_one_size(fine: float, coarse: float) -> bool:
-            return is_no_larger(tried[fine].bytes, tried[coarse].bytes)
+            if self._is_large and not isinstance(self._budget, SizeBudget):
+                return sizes[fine] <= _LARGE_MODELS_SIZE_STEP * sizes[coarse]
+            return is_no_larger(sizes[fine], sizes[coarse])
 
         reach = _SHORT_REACH if self._spends_budget(index) else _FULL_REACH
-        fine, coarse = _bracket(is_too_fine, self.error, reach)
-        fine, _ = find_flip(
-            is_too_fine, fine, coarse, halvings, geometric=True, close_enough=of_one_size
-        )
-        if any(trial.within_budget for trial in tried.values()):
-            self.error = fine
+        with contextlib.suppress(_Hopeless):
+            fine, coarse = _bracket(is_too_fine, self.error, reach)
+            fine, coarse = find_flip(
+                is_too_fine, fine, coarse, halvings, geometric=True, close_enough=of_one_size
+            )
+            trial_at(coarse)
+            if any(trial.within_budget for trial in tried.values()):
+                self.error = fine
         return min(tried.values(), key=self._budget.rank)
+
+    def _is_hopeless(self, trial: Trial, to_beat: Trial | None) -> bool:
+        """It fails at a size that would gain nothing. A small model's failure may be chance."""
+        if trial.within_budget or to_beat is None or not to_beat.within_budget:
+            return False
+        return self._is_large and to_beat.bytes <= _LARGE_MODELS_SIZE_STEP * trial.bytes
 
     def _spends_budget(self, index: int) -> bool:
         """Whether narrowing to that width has taken a part of the budget."""

@@ -3,21 +3,27 @@
 import keras
 
 from keras_iobox._compress.budgets import SizeBudget, is_no_larger
-from keras_iobox._compress.data import Data
+from keras_iobox._compress.data import Data, Training
 from keras_iobox._compress.device_search import DeviceSearch
-from keras_iobox._compress.fine_tuning import FINE_TUNED, FineTuner
+from keras_iobox._compress.evaluator import Trial
+from keras_iobox._compress.fine_tuning import FineTuner
 from keras_iobox._compress.rounding_search import RoundingSearch
 from keras_iobox._compress.trials import Trials
-from keras_iobox._compress.tuning_search import search_learning_rates, search_sizes
+from keras_iobox._compress.tuning_search import MOST_SIZES, WIDTH_RUNS, search_sizes, search_widths
 from keras_iobox._compress.widths import Widths
 from keras_iobox._pruning.calibration import Calibration
 
+# The trials that rounding usually takes, for the progress bar.
+_ROUGH_TRIALS, _THOROUGH_TRIALS = 4, 12
+# Rounding thoroughly gains less than this factor on rounding roughly, in bytes or in what is lost.
+_MOST_THOROUGH_GAIN = 2
+
 
 def search(
-    model: keras.Model, data: Data, calibration: Calibration, trials: Trials, epochs: int
+    model: keras.Model, data: Data, calibration: Calibration, trials: Trials, training: Training
 ) -> None:
     """Add candidates to `trials`, which holds the original `model` and keeps the best."""
-    budget = trials.budget
+    budget, epochs = trials.budget, training.epochs
     if trials.target.is_integer or (isinstance(budget, SizeBudget) and budget.min_speedup):
         fast = DeviceSearch(model, data, calibration, trials, epochs).run()
         if trials.target.is_integer or fast is None or budget.fits(trials.target.size(fast)):
@@ -31,20 +37,34 @@ def search(
     rounding = RoundingSearch(widths, calibration, trials)
 
     if epochs:
-        # 2. Round one width roughly, for a size to beat.
+        runs = WIDTH_RUNS if isinstance(budget, SizeBudget) else MOST_SIZES
+        trials.progress.expect(_ROUGH_TRIALS + runs, runs * epochs)
+
+        # 2. Round one width roughly, for a result to beat.
         rounding.roughly()
+        rounded = trials.best
 
         # 3. Fine-tune.
-        tuner = FineTuner(widths, data, calibration, trials, epochs, rounding.error)
-        if isinstance(trials.budget, SizeBudget):
-            search_learning_rates(tuner, widths, trials.budget)
+        tuner = FineTuner(widths, data, calibration, trials, training, rounding.error)
+        if isinstance(budget, SizeBudget):
+            search_widths(tuner, widths, budget.max_bytes)
         else:
-            search_sizes(tuner, widths, trials.best)
-        if trials.best.method == FINE_TUNED:
+            search_sizes(tuner, widths, rounded)
+        if _is_out_of_reach(trials.best, rounded, isinstance(budget, SizeBudget)):
             return
 
-    # 4. With no training, or none that paid, as when the model overfits, round thoroughly.
+    # 4. With no training, or none that clearly paid, round thoroughly.
+    trials.progress.expect(_THOROUGH_TRIALS)
     rounding.thoroughly()
+
+
+def _is_out_of_reach(best: Trial, rounded: Trial, at_one_size: bool) -> bool:
+    """Whether `best` leads the roughly `rounded` model by more than rounding could make up."""
+    if best is rounded or not best.within_budget:
+        return False
+    if at_one_size:
+        return _MOST_THOROUGH_GAIN * best.worst.spent < rounded.worst.spent
+    return _MOST_THOROUGH_GAIN * best.bytes < rounded.bytes
 
 
 def _can_shrink(model: keras.Model, trials: Trials) -> bool:

@@ -8,6 +8,8 @@ import numpy as np
 
 from keras_iobox._compress.budgets import Budget
 from keras_iobox._compress.evaluator import Evaluator, Trial
+from keras_iobox._compress.progress import Progress
+from keras_iobox._compress.scope import Scope
 from keras_iobox._compress.target import Format
 
 
@@ -26,17 +28,21 @@ class Trials:
         notes: What the search has to tell the user.
     """
 
-    def __init__(self, target: Format, evaluator: Evaluator, budget: Budget, verbose: int) -> None:
+    def __init__(
+        self, target: Format, evaluator: Evaluator, budget: Budget, scope: Scope, verbose: int
+    ) -> None:
         self.target, self.evaluator, self.budget, self.verbose = target, evaluator, budget, verbose
+        self.scope, self.progress = scope, Progress(is_shown=verbose == 1)
         self.all: list[Trial] = []
         self.notes: list[str] = []
         self._contenders: dict[Trial, _Contender] = {}
 
     def add(self, method: str, model: keras.Model, margin: float = 0) -> Trial:
         """The first model is the original. Each drop must pass by `margin` standard errors."""
-        content, (size, latency, ram), predictor = self.target.write(model)
-        is_known = not self.all and predictor is model
-        assessment = self.evaluator.original() if is_known else self.evaluator.assess(predictor)
+        with self.scope.as_given(model):
+            content, (size, latency, ram), predictor = self.target.write(model)
+            is_known = not self.all and predictor is model
+            assessment = self.evaluator.original() if is_known else self.evaluator.assess(predictor)
         speedup = (self.original.latency if self.all else latency) / latency
         within_budget = self.budget.is_met(size, speedup, assessment, margin)
         parameters = model.count_params()
@@ -46,9 +52,15 @@ class Trials:
             self._contenders[trial] = _Contender(model, model.get_weights(), content)
         self.all.append(trial)
         self._contenders = {contender: self._contenders[contender] for contender in contenders}
-        if self.verbose:
+        self.progress.finished("trial")
+        if self.verbose == 2:
             print(self._line(trial), flush=True)
         return trial
+
+    def size(self, model: keras.Model) -> int:
+        """The bytes that `add` would find, without its scores."""
+        with self.scope.as_given(model):
+            return self.target.size(model)
 
     @property
     def original(self) -> Trial:

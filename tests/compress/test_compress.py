@@ -16,7 +16,7 @@ from keras_iobox._methods import rounding
 
 def test_max_drop_gives_the_smallest_that_passes_and_leaves_the_model_alone(tmp_path, capsys):
     model = trained()
-    result = compress(model, epochs=4, verbose=1)
+    result = compress(model, epochs=4, verbose=2)
     assert_same_weights(model.get_weights(), trained().get_weights())
     assert int(model.optimizer.iterations.numpy()) == 0
     assert result.baseline == model.evaluate(*VALIDATION, verbose=0)[1]
@@ -60,11 +60,12 @@ def test_an_impossible_max_bytes_gives_the_closest_and_a_ruinous_one_says_what_i
 
 
 @once
-def test_no_labels_no_training_and_frozen_layers_stay():
+def test_no_labels_no_training_and_layers_that_are_left_out_stay():
     model = keras.Sequential([keras.Input((12,)), *trained().layers])
-    model.get_layer("first").trainable = False
-    result = compress(model, X, validation_data=None, epochs=0)
-    assert (result.monitor, result.skipped) == ("distance", {"first/kernel": "it is frozen"})
+    others = [layer.name for layer in model.layers[1:]]
+    result = compress(model, X, validation_data=None, epochs=0, layers=others)
+    assert result.monitor == "distance"
+    assert result.skipped == {"first/kernel": "it is not in `layers`"}
     before = predict(model, X)
     moved = np.sqrt(np.mean((predict(result.model, X) - before) ** 2) / before.var(axis=0).mean())
     assert 0.03 < moved < 0.13
@@ -96,8 +97,8 @@ def test_a_trifle_is_not_worth_any_quality_and_the_result_says_why():
     frozen = [layers.Dense(200, "relu", trainable=False) for _ in range(2)]
     model = compiled(keras.Sequential([keras.Input((12,)), *frozen, layers.Dense(3, "softmax")]))
     model.fit(*TRAIN, verbose=0)
-    with pytest.warns(UserWarning, match=r"saved only .* 9\d% of the weights .* frozen") as given:
-        result = compress(model)
+    with pytest.warns(UserWarning, match=r"saved only .* 9\d% of the weights .* `layers`") as given:
+        result = compress(model, layers=model.layers[-1])
     assert result.notes == (str(given[-1].message),)
     assert predict(result.model, X) == pytest.approx(predict(model, X), abs=1e-5)
 
@@ -107,7 +108,7 @@ def test_among_files_of_one_size_the_most_faithful_is_kept():
     stack = [layers.Dense(40, trainable=False), layers.LayerNormalization(trainable=False)]
     model = compiled(keras.Sequential([keras.Input((12,)), *stack, layers.Dense(3, "softmax")]))
     model.fit(*TRAIN, verbose=0)
-    result = compress(model, epochs=0, max_drop=0.2)
+    result = compress(model, epochs=0, max_drop=0.2, layers=model.layers[-1])
     passed = result.trials.query("within_budget").sort_values("bytes")
     assert passed["bytes"].iloc[0] < result.bytes <= 1.02 * passed["bytes"].iloc[0]
     assert result.baseline - result.score < passed["drop"].iloc[0] / 2

@@ -162,7 +162,7 @@ def test_what_cannot_be_copied_is_refused_with_its_cause():
 
 
 @pytest.mark.parametrize("change", ["int8", "LoRA"])
-def test_lora_and_quantized_layers_inside_attention_are_left_alone(change):
+def test_inside_attention_lora_is_merged_and_quantized_layers_are_left_alone(change):
     attention, inputs = layers.MultiHeadAttention(2, 4), keras.Input((3, 4))
     hidden = layers.Dense(16, "relu")(inputs)
     model = keras.Model(inputs, layers.Dense(40)(attention(hidden, hidden)))
@@ -173,7 +173,8 @@ def test_lora_and_quantized_layers_inside_attention_are_left_alone(change):
     assert predict(iobox.remove_dead_units(model), x) == pytest.approx(before, abs=1e-5)
     if BACKEND == "tensorflow":
         result = compress(model, x, validation_data=None, epochs=0)
-        assert any("query" in name for name in result.skipped)
+        assert any("query" in name for name in result.skipped) == (change == "int8")
+        assert not any("lora" in weight.name for weight in result.model.weights)
         assert 0 < np.std(predict(result.model, x) - before) < 0.13 * before.std()
 
 

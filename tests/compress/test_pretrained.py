@@ -1,0 +1,105 @@
+"""`compress` on what people start from: frozen layers, adapters, and few labels or none."""
+
+import keras
+import numpy as np
+import pytest
+from compressing import TRAIN, VALIDATION, X, compress, trained
+from helpers import array, distinct, kernel, once, predict
+from keras import layers
+
+import keras_iobox as iobox
+from keras_iobox._compress import fine_tuning
+from keras_iobox._compress.progress import Progress
+from keras_iobox._keras_internals.lora import merge_lora
+
+
+def with_backbone():
+    backbone = keras.Sequential(
+        [
+            keras.Input((12,)),
+            layers.Dense(64, "relu", kernel_regularizer="l2", name="frozen"),
+            layers.BatchNormalization(name="frozen_norm"),
+        ],
+        name="backbone",
+    )
+    backbone.trainable = False
+    head = [layers.Dense(8, name="kept"), layers.BatchNormalization(name="kept_norm")]
+    last = layers.Dense(3, "softmax", name="last")
+    model = keras.Sequential([keras.Input((12,)), backbone, *head, last])
+    model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy", metrics=["acc"])
+    model.fit(*TRAIN, epochs=2, verbose=0)
+    return model
+
+
+def flags(model):
+    return [layer.trainable for layer in model.layers], [w.trainable for w in model.weights]
+
+
+def test_frozen_layers_shrink_and_come_back_frozen_and_those_left_out_stay(tmp_path):
+    model = with_backbone()
+    before, given = model.get_weights(), flags(model)
+    options = {"layers": ["backbone", "last"], "monitor": "loss", "learning_rate": 0.01}
+    result = compress(model, max_bytes=3300, epochs=1, **options)
+    assert "fine-tuned" in set(result.trials["method"])
+    small = result.model
+    frozen = kernel(small.get_layer("backbone"), "frozen")
+    assert distinct(frozen) < frozen.size / 4
+    assert flags(small) == flags(model) == given
+    assert all(map(np.array_equal, model.get_weights(), before))
+    norms = (own.get_layer("kept_norm").get_weights() for own in (model, small))
+    assert all(map(np.array_equal, *norms))
+    assert result.baseline == pytest.approx(model.evaluate(*VALIDATION, verbose=0)[0], rel=1e-4)
+    iobox.save_compact(small, tmp_path / "m.iobox")
+    assert (tmp_path / "m.iobox").stat().st_size == result.bytes
+
+
+@pytest.mark.parametrize(
+    ("layer", "x"),
+    [
+        (lambda: layers.Dense(4), np.ones((2, 3), "f")),
+        (lambda: layers.Conv1D(4, 2), np.ones((2, 3, 3), "f")),
+        (lambda: layers.EinsumDense("ab,bcd->acd", (2, 2)), np.ones((2, 3), "f")),
+        (lambda: layers.Embedding(3, 4), np.array([[0, 2]])),
+    ],
+)
+def test_a_merged_adapter_gives_the_same_outputs_from_a_plain_layer(layer, x):
+    (layer := layer())(x)
+    config, count = layer.get_config(), len(layer.weights)
+    layer.enable_lora(2, b_initializer="ones")
+    adapted = array(layer(x))
+    merge_lora(layer)
+    assert array(layer(x)) == pytest.approx(adapted, abs=1e-5)
+    assert (layer.get_config(), len(layer.trainable_weights)) == (config, count)
+
+
+@once
+def test_with_no_labels_it_fine_tunes_and_rounding_may_still_win():
+    model = keras.Sequential([keras.Input((12,)), *trained().layers])
+    result = compress(model, X[:512], validation_data=X[512:], max_bytes=330, epochs=1)
+    scores = result.trials.query("within_budget").groupby("method")["score"].min()
+    assert result.score == scores["rounded"] < scores["fine-tuned"] < 1
+    agree = predict(result.model, X).argmax(1) == predict(model, X).argmax(1)
+    assert agree.mean() > 0.9
+
+
+@once
+def test_a_rate_that_would_destroy_the_model_is_lowered(monkeypatch):
+    used, adam = [], fine_tuning._adam
+    monkeypatch.setattr(fine_tuning, "peak_learning_rate", lambda *_: 2.0)
+    monkeypatch.setattr(fine_tuning, "_adam", lambda *args: used.append(args[0]) or adam(*args))
+    result = compress(trained(), max_bytes=500, epochs=2)
+    assert 0.01 < used[0] < 0.5
+    assert result.trials.query("method == 'fine-tuned'")["score"].max() > 0.8 * result.baseline
+
+
+@once
+def test_the_bar_shows_the_share_of_the_expected_time(monkeypatch):
+    clock, shown = iter([0, 2, 8]), []
+    monkeypatch.setattr("time.monotonic", lambda: next(clock))
+    monkeypatch.setattr(keras.utils.Progbar, "update", lambda self, done: shown.append(done))
+    progress = Progress(is_shown=True)
+    progress.expect(trials=2, epochs=3)
+    progress.finished("trial")  # 2 of 10 s, while an epoch counts as a trial.
+    progress.finished("epoch")  # 8 of 22 s.
+    progress.close()
+    assert shown == [20, 36, 100]
