@@ -220,6 +220,11 @@ def _check_labels(
             "`compile(loss=..., metrics=...)` and pass `(x, y)`, or leave `monitor` out."
         )
     if trains and _has_labels(model, calibration.batches):
+        if not labelled and monitor is None:
+            raise ValueError(
+                "`train_data` has labels, but `validation_data` has no labels to judge by. Pass "
+                '`(x, y)` for both, or `monitor="distance"`.'
+            )
         for batch in (_few_rows(calibration), *calibration.gaps):
             checked_readings(model, Rows([batch]), "train_data")
     return labelled

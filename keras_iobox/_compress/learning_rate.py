@@ -9,7 +9,7 @@ import keras
 from keras_iobox._compress.data import Data
 from keras_iobox._compress.distillation import Teacher
 from keras_iobox._compress.references import Outputs
-from keras_iobox._compress.rows import method, reset_states
+from keras_iobox._compress.rows import interleaved, method, reset_states
 from keras_iobox._compress.variables import assigned
 from keras_iobox._data import Replayed, for_keras, to_numpy
 from keras_iobox._pruning.calibration import Calibration
@@ -26,7 +26,7 @@ class RateFinder:
     def __init__(self, teacher: Teacher, data: Data, calibration: Calibration) -> None:
         self._teacher, self._class_weight = teacher, data.fit_options.get("class_weight")
         batches = calibration.limits.batches(calibration.batches, data.batch_size)
-        self._batches = batches[:_STEPS_A_TRY]
+        self._batches = interleaved(batches)[:_STEPS_A_TRY]
 
     def highest(self, model: keras.Model, rates: Sequence[float], share: float = 0) -> float:
         """The first of the falling `rates` that costs at most `share` of the gain, else the last.

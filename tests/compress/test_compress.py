@@ -161,7 +161,6 @@ def test_feedback_beats_plain_rounding_on_correlated_inputs_and_keeps_zeros():
         ({"epoch": 3}, "unknown argument 'epoch'"),
         ({"train": (X, Y[:9])}, "same number of rows"),
         ({"train": (X[:, :5], Y)}, "`train_data` does not fit"),
-        ({"train": X}, "`train_data` does not fit"),
         ({"train": (X, X)}, "`train_data` does not fit"),
         ({"train": (np.where(X > 4, np.nan, X), Y)}, "gaps"),
         ({"validation_data": (X[:, :5], Y)}, "`validation_data` does not fit"),

@@ -76,6 +76,7 @@ def test_a_merged_adapter_gives_the_same_outputs_from_a_plain_layer(layer, x):
 def test_with_no_labels_it_fine_tunes_and_rounding_may_still_win():
     model = keras.Sequential([keras.Input((12,)), *trained().layers])
     result = compress(model, X[:512], validation_data=X[512:], max_bytes=330, epochs=1)
+    assert result.notes == ()
     scores = result.trials.query("within_budget").groupby("method")["score"].min()
     assert result.score == scores["rounded"] < scores["fine-tuned"] < 1
     agree = predict(result.model, X).argmax(1) == predict(model, X).argmax(1)
