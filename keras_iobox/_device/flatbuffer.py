@@ -1,5 +1,6 @@
 """Reading and editing a `.tflite` file."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -114,6 +115,39 @@ def with_activations_as_outputs(content: bytes) -> bytes:
     file = File(content)
     results = (int(index) for operator in file.graph.operators for index in operator.outputs)
     file.graph.outputs = [i for i in results if file.dtype(file.graph.tensors[i]) == "INT8"]
+    return file.content()
+
+
+def with_flat_dense_inputs(content: bytes) -> bytes:
+    """The file with a reshape before each dense layer that would flatten its input by itself.
+
+    tf2onnx drops the bias of such a layer.
+    """
+    from ai_edge_litert import schema_py_generated as schema
+
+    file = File(content)
+    graph, model = file.graph, file.model
+
+    def added(items: list[Any], item: Any, **fields: Any) -> int:
+        vars(item).update(fields)
+        items.append(item)
+        return len(items) - 1
+
+    kinds = dict.fromkeys(("builtinCode", "deprecatedBuiltinCode"), schema.BuiltinOperator.RESHAPE)
+    code = added(model.operatorCodes, schema.OperatorCodeT(), **kinds)
+    for dense in [own for own in graph.operators if file.kind(own) == "FULLY_CONNECTED"]:
+        source, kernel = (graph.tensors[index] for index in dense.inputs[:2])
+        if len(source.shape) == 2 or dense.builtinOptions.keepNumDims:
+            continue
+        shape = np.array([math.prod(source.shape) // kernel.shape[1], kernel.shape[1]], "<i4")
+        buffer = added(model.buffers, schema.BufferT(), data=shape.view(np.uint8))
+        int32 = schema.TensorType.INT32
+        lengths = added(graph.tensors, schema.TensorT(), shape=[2], type=int32, buffer=buffer)
+        flat = added(graph.tensors, copy.copy(source), shape=shape, shapeSignature=None)
+        reshape = schema.OperatorT()
+        reshape.opcodeIndex, reshape.outputs = code, [flat]
+        reshape.inputs, dense.inputs = [dense.inputs[0], lengths], [flat, *dense.inputs[1:]]
+        graph.operators.insert(graph.operators.index(dense), reshape)
     return file.content()
 
 

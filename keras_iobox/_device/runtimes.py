@@ -107,7 +107,8 @@ class Onnx(Runtime):
 
         with scratch_folder() as folder, quietly():
             path = folder / "model.tflite"
-            path.write_bytes(flatbuffer.with_short_names(converted))
+            flattened = flatbuffer.with_flat_dense_inputs(converted)
+            path.write_bytes(flatbuffer.with_short_names(flattened))
             model, _ = tf2onnx.convert.from_tflite(str(path), opset=_OPSET)
         if unknown := {node.op_type for node in model.graph.node if node.op_type[:4] == "TFL_"}:
             raise ValueError(

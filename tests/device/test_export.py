@@ -155,6 +155,18 @@ def test_a_hard_sigmoid_at_the_output_stays_below_one(images, tmp_path):
 
 @once
 @needs_runtimes
+def test_an_onnx_file_keeps_the_bias_of_a_dense_layer_after_a_reshape(images, tmp_path):
+    head = layers.Dense(2, bias_initializer="ones")
+    stack = [layers.Conv2D(4, 6), layers.Flatten(), head, layers.BatchNormalization()]
+    stack += [layers.ReLU(), layers.BatchNormalization(), layers.Dense(2, bias_initializer="ones")]
+    model = keras.Sequential([keras.Input((6, 6, 3)), *stack])
+    aware = iobox.quantize_aware(model, images, verbose=0)
+    assert iobox.export(aware, path := tmp_path / "model.onnx").float_operations == ()
+    assert error(run(path, images), predict(aware, images)) < 0.05
+
+
+@once
+@needs_runtimes
 def test_a_file_that_departs_from_its_aware_model_is_refused(tmp_path, monkeypatch):
     set_kernel_steps = flatbuffer.set_kernel_steps
 
