@@ -15,12 +15,13 @@ from keras_iobox._device import converter, flatbuffer, measuring, vela
 from keras_iobox._device.aware import unrounded_copy
 from keras_iobox._device.corrections import calibrate
 from keras_iobox._device.export import _check_exportable, _structure
-from keras_iobox._device.ranges import channel_ranges, is_aware, set_ranges
+from keras_iobox._device.ranges import is_aware, rounders
 from keras_iobox._device.runtimes import RUNTIMES, Runtime
 from keras_iobox._pruning.calibration import Calibration
 
-# Rows that set a file's ranges: enough for its predictions, and enough for its costs alone.
-_CALIBRATION_ROWS, _DRAFT_ROWS = 1024, 4
+# Rows that set a file's ranges, and rows on which a model's rounded copy is checked.
+_CALIBRATION_ROWS, _CHECKED_ROWS = 1024, 4
+_MADE_UP_RANGES = (2, 5)  # Of a draft's activations. They stay below ReLU6's cap.
 _STDERR = 2
 _DEFAULT_NPU = ("--accelerator-config", "ethos-u55-128")
 # An int8 probability of zero stands for anything under half a step of 1/256, and would make a
@@ -58,7 +59,7 @@ class IntegerFormat(Format):
         self._original, self._runtime = model, RUNTIMES[settings.suffix]
         count = math.ceil(_CALIBRATION_ROWS / calibration.batches[0].size)
         self._rows = calibration.batches[:count]
-        self._few_rows = [self._rows[0].take(slice(_DRAFT_ROWS))]
+        self._few_rows = [self._rows[0].take(slice(_CHECKED_ROWS))]
         _check_rows([*calibration.batches, *validation])
         self._structure = _structure(model, self._rows[0].x)
         self._example = measuring.as_examples(model, self._few_rows)[0]
@@ -93,7 +94,7 @@ class IntegerFormat(Format):
         except ValueError:  # The converter may still follow the model by itself.
             return converter.stock, model
         if is_draft:
-            set_ranges(channel_ranges(aware, self._few_rows))
+            _make_up_ranges(aware)
         else:
             calibrate(aware, self._rows)
         return converter.as_trained, aware
@@ -149,6 +150,16 @@ class _FilePredictor(Predictor):
         found = measuring.file_outputs(self._runtime, examples)
         pairs = zip(found, self._are_probabilities, strict=True)
         return [_without_zeros(output) if is_one else output for output, is_one in pairs]
+
+
+def _make_up_ranges(aware: keras.Model) -> None:
+    """A draft may have dead tensors, whose true ranges LiteRT would refuse.
+
+    No two are the same, or the converter would leave out steps that the real file needs.
+    """
+    free = [layer for layer in rounders(aware) if layer.range is not None]
+    for layer, highest in zip(free, np.linspace(*_MADE_UP_RANGES, len(free)), strict=True):
+        layer.range.assign(np.array([-highest, highest], "float32"))
 
 
 def _without_zeros(probabilities: np.ndarray) -> np.ndarray:
