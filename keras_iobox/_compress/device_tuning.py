@@ -75,7 +75,10 @@ class DeviceTuner:
         full = ranked.kept
         for done in range(1, rounds if kept != full else 0):
             share = 1 - (1 - done / rounds) ** 2  # The first units are the easiest to spare.
-            between = {name: round(full[name] - share * (full[name] - kept[name])) for name in full}
+            between = {
+                name: math.ceil(width - share * (width - kept[name]))
+                for name, width in full.items()
+            }
             own = range((done - 1) * length, done * length)
             model = self._fit(ranked.build(between), peak, own, epochs, bar, None)
             if model is None:

@@ -11,11 +11,12 @@ from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.target import Costs
 from keras_iobox._compress.widths import narrowed
 from keras_iobox._graph.flops import multiplications
+from keras_iobox._graph.surgery import without_constant_branches
 from keras_iobox._methods.allocation import cheapest_within
 from keras_iobox._pruning.budget import size_in_weights
 from keras_iobox._pruning.eligible import NothingToPrune
 from keras_iobox._pruning.pruner import Pruner, Recipe
-from keras_iobox._pruning.refit import masked
+from keras_iobox._pruning.refit import _centred, masked
 from keras_iobox._pruning.settings import Budget
 
 # The units that each group keeps, by the group's name.
@@ -27,6 +28,9 @@ _USUAL_MULTIPLE = 8
 _WIDE_BLOCK = 16
 # A wide group's next width is at least this much narrower, which keeps its options few.
 _NEXT_WIDTH = 0.96
+# A group with less than this share of its units has no capacity left to lose.
+_NEXT_TO_NOTHING = 1 / 8
+_IMAGE_AXES = 4
 # Random widths to measure at first. Bytes follow the first few terms, and latency needs all.
 _PROBES_FOR_BYTES, _PROBES_FOR_LATENCY = 3, 12
 _TERMS_FOR_BYTES = 3
@@ -80,7 +84,29 @@ class RankedUnits(Pruner):
         wanted = [kept.get(name, width) for name, width in self.kept.items()]
         removed = self._first(self._ranking, np.maximum(self.widths - wanted, 0))
         changes = self.changes(removed) if refit else masked(self.units, removed)
-        return narrowed(self.units.model, changes)
+        for group, branch in self._branches.items():
+            if not refit and not wanted[group] and branch.norm is not None:
+                changes |= _centred(branch)
+        return without_constant_branches(narrowed(self.units.model, changes))
+
+    def options(self, multiple: int) -> list[np.ndarray]:
+        """Each group's width, then ever smaller ones whose channels are a `multiple`.
+
+        They end at zero for the inside of a residual branch, which then goes as a whole. That
+        leaves a shift for each channel, which only an image has an int8 operation for.
+        """
+        options = []
+        for index, group in enumerate(self.groups):
+            span = min(producer.span for producer in group.producers)
+            block, widths = multiple // math.gcd(multiple, span), [self.widths[index]]
+            while widths[-1] > block:
+                narrower = min(widths[-1] - 1, int(_NEXT_WIDTH * widths[-1]))
+                widths.append(max(narrower // block, 1) * block)
+            branch = self._branches.get(index)
+            if branch is not None and len(branch.add.outputs[0].shape) == _IMAGE_AXES:
+                widths.append(0)
+            options.append(np.array(widths))
+        return options
 
 
 class WidthSearch:
@@ -111,7 +137,7 @@ class WidthSearch:
     def within(self, limits: Limits, for_training: bool = False) -> tuple[Kept, bool]:
         """The widths that lose least, or else the narrowest; and whether they fit."""
         for multiple in self._multiples:
-            options = [_options(width, multiple) for width in self._ranked.widths]
+            options = self._ranked.options(multiple)
             found = self._search(options, np.array(limits), for_training)
             if found is not None:
                 return self._ranked.named(found), True
@@ -119,7 +145,7 @@ class WidthSearch:
 
     def fewest_bytes(self) -> float:
         """Of the narrowest file at the usual multiple."""
-        narrowest = tuple(int(_options(own, self._multiples[0])[-1]) for own in self._ranked.widths)
+        narrowest = tuple(int(own[-1]) for own in self._ranked.options(self._multiples[0]))
         self._measure([narrowest])
         return self._measured[narrowest][0]
 
@@ -172,8 +198,8 @@ class WidthSearch:
             return errors
         touching = self._size.savings(np.zeros(len(ranked.widths))) * ranked.widths
         halved = sum(ranked.errors(index, width // 2) for index, width in enumerate(ranked.widths))
-        lost_capacity = touching[group] / touching.sum() * np.log2(ranked.widths[group] / widths)
-        return errors + halved * lost_capacity
+        halvings = -np.log2(np.maximum(widths / ranked.widths[group], _NEXT_TO_NOTHING))
+        return errors + halved * touching[group] / touching.sum() * halvings
 
     def _measure(self, wanted: list[tuple[int, ...]]) -> None:
         new = [widths for widths in dict.fromkeys(wanted) if widths not in self._measured]
@@ -215,23 +241,14 @@ class WidthSearch:
             weights @ self._is_kernel,
             weights @ ~self._is_kernel,  # Each channel has a bias and a scale.
             *(own @ (uses * kind) for own in (weights, padded) for kind in (mixes, ~mixes)),
-            rows @ (uses * mixes),  # The activations that are read, and those that are written.
-            columns @ (uses * mixes),
+            # The activations that are read, and those that are written.
+            *(np.where(weights > 0.5, own, 0) @ (uses * mixes) for own in (rows, columns)),
         ]
         return np.stack(terms, axis=1)
 
 
 def _padded(channels: np.ndarray) -> np.ndarray:
     return np.ceil(channels.round() / _WIDE_BLOCK) * _WIDE_BLOCK
-
-
-def _options(width: int, multiple: int) -> np.ndarray:
-    """`width`, and then ever smaller multiples."""
-    found = [width]
-    while found[-1] > multiple:
-        narrower = min(found[-1] - 1, int(_NEXT_WIDTH * found[-1]))
-        found.append(max(narrower // multiple, 1) * multiple)
-    return np.array(found)
 
 
 def _probes(options: list[np.ndarray], count: int) -> list[tuple[int, ...]]:

@@ -248,3 +248,22 @@ def test_flash_includes_the_weights_that_stay_on_the_cpu(tmp_path):
     iobox.export(iobox.quantize_aware(model, ids, verbose=0), path := tmp_path / "m.tflite")
     found = vela.estimate(path.read_bytes(), [])
     assert found.cpu_operations > 0 and 500 * 8 < found.flash < path.stat().st_size
+
+
+@once
+def test_a_residual_branch_goes_as_a_whole_if_its_layers_are_what_takes_time():
+    inputs = keras.Input((12,))
+    x = layers.Dense(8, "relu")(layers.Reshape((1, 1, 12))(inputs))
+    x = x + layers.BatchNormalization()(layers.Dense(8)(layers.Dense(16, "relu")(x)))
+    model = compiled(keras.Model(inputs, layers.Dense(3, "softmax")(layers.Flatten()(x))))
+    model.fit(*TRAIN, verbose=0)
+
+    def dense_layers(model):
+        return sum(isinstance(layer, layers.Dense) for layer in model.layers)
+
+    def estimate(models):
+        return [Costs(model.count_params(), dense_layers(model)) for model in models]
+
+    ranked = RankedUnits(model, TRAIN[0])
+    kept, fits = WidthSearch(ranked, TRAIN[0][:1], estimate, None).within(Limits(np.inf, 3), True)
+    assert fits and dense_layers(ranked.build(kept)) == 2
