@@ -29,9 +29,9 @@ from keras_iobox._pruning.calibration import Calibration
 
 NARROWED, RETRAINED, AWARE = "narrowed", "retrained", "aware"
 
-# The widths aim at these shares of the limits. Training may change a file by a few bytes, and
-# another measurement of its latency will differ by about this much.
-_SHARE_OF_BYTES, _SHARE_OF_LATENCY = 0.995, 0.98
+# The widths aim under the limits: training may change a file by a few bytes, and another
+# measurement of its latency will differ by about this much.
+_SPARE_BYTES, _SHARE_OF_LATENCY = 64, 0.98
 # Where fewer levels take fewer bytes, the widths leave each weight about this many bits.
 _BITS = 2.0
 _FEWEST_BITS = 0.01  # Fewer leave nothing of the kernels.
@@ -127,7 +127,7 @@ class DeviceSearch:
 
     def _untrained(self, limits: Limits, for_training: bool = False) -> _Start:
         """The most faithful model within `limits`, or the nearest to them."""
-        aim = Limits(_SHARE_OF_BYTES * limits.bytes, _SHARE_OF_LATENCY * limits.latency)
+        aim = Limits(max(limits.bytes - _SPARE_BYTES, 1), _SHARE_OF_LATENCY * limits.latency)
         if self._trials.original.latency <= limits.latency:
             aim = aim._replace(latency=math.inf)
         for _ in range(_MOST_DRAFTS):
@@ -162,7 +162,7 @@ class DeviceSearch:
         model = self._tuner.tune(self._ranked, start.kept, untrained, self._epochs, stage)
         if model is None:
             return None, False
-        if start.size is not None and self._target.size(model) > start.size / _SHARE_OF_BYTES:
+        if start.size is not None and self._target.size(model) > start.size + _SPARE_BYTES:
             self._round(model, start.size)  # The run was too short to steer.
         trial = self._trials.add(RETRAINED, model)
         epochs = math.ceil(_AWARE_SHARE * self._epochs)

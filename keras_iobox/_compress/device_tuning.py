@@ -35,13 +35,16 @@ _RAMP_SHARE = 0.5
 _LONGEST_WALK, _LARGEST_STEP = 8, 0.08
 # Each lower rate that is tried is this much lower, and a try takes this many steps.
 _RATE_FACTOR, _MOST_RATES, _STEPS_A_TRY = 2.5, 6, 24
+# A try has no warm-up, and Adam's first steps are about twice as long as its later ones.
+_COLD_SHARE = 0.5
 # The learning rate rises for this many steps of each fit, while Adam's moments are still poor.
 _WARMUP_STEPS, _MOST_WARMUP_SHARE = 50, 0.1
 # Moving statistics may lag behind the weights by this share of a fit, or by these few steps.
 _MEMORY_SHARE, _SHORTEST_MEMORY = 0.02, 10
 # A file's size is measured this often while the weights are on their grids, in updates.
 _UPDATES_A_MEASUREMENT = 50
-# A file holds a weight in at least about as many bits as `RateAware` counts, and at most 8.
+_MOST_CORRECTIONS = 6  # At the end, until the file fits. Each removes most of the excess.
+# Grids of more bits than this would not fit in int8.
 _MOST_BITS = 6
 
 
@@ -116,7 +119,7 @@ class DeviceTuner:
             with assigned((weight, to_numpy(weight)) for weight in model.weights):
                 for variable in optimizer.variables:
                     variable.assign(keras.ops.zeros(variable.shape, variable.dtype))
-                optimizer.learning_rate = rate
+                optimizer.learning_rate = _COLD_SHARE * rate
                 weights = self._data.fit_options.get("class_weight")
                 fit = method(trainee, "fit")
                 history = fit(self._sample, shuffle=False, class_weight=weights, verbose=0).history
@@ -238,7 +241,7 @@ class _Steered(RateAware):
         super().update(fit, is_ending)
         self._updates += 1
         if self._is_frozen and not was_frozen:
-            for _ in range(_MOST_RATES):
+            for _ in range(_MOST_CORRECTIONS):
                 if self._steer(fit):
                     break
         elif not self._is_frozen and self._updates % _UPDATES_A_MEASUREMENT == 0:
