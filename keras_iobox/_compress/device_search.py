@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_iobox._compress.budgets import SizeBudget
-from keras_iobox._compress.data import Data
+from keras_iobox._compress.data import Data, Training
 from keras_iobox._compress.device_tuning import DeviceTuner, ToFileSize
 from keras_iobox._compress.device_widths import Kept, Limits, RankedUnits, WidthSearch
 from keras_iobox._compress.distillation import trains_plainly
@@ -61,10 +61,16 @@ class DeviceSearch:
     """Adds candidates to `trials`, which holds the original `model` and keeps the best."""
 
     def __init__(
-        self, model: keras.Model, data: Data, calibration: Calibration, trials: Trials, epochs: int
+        self,
+        model: keras.Model,
+        data: Data,
+        calibration: Calibration,
+        trials: Trials,
+        training: Training,
     ) -> None:
         self._model, self._data, self._calibration = model, data, calibration
-        self._trials, self._target, self._epochs = trials, trials.target, epochs
+        self._trials, self._target, self._epochs = trials, trials.target, training.epochs
+        self._learning_rate = training.learning_rate
         self._ranked = RankedUnits.of(model, data.train)
         self._starts: dict[tuple, _Start] = {}
         self._widths = None
@@ -93,6 +99,7 @@ class DeviceSearch:
         if budget.min_speedup:  # Speed may leave bytes to spare, which training can use.
             roomier = self._untrained(limits, for_training=True)
             start = roomier if limits.allow(roomier.trial) else start
+        self._trials.progress.expect(1, self._epochs)
         return self._trained(start)[0] or start.model
 
     def _shrink_within_quality(self) -> None:
@@ -116,6 +123,8 @@ class DeviceSearch:
             return low > _CLOSE_SIZES * high
 
         bisect = functools.partial(find_flip, geometric=True, close_enough=are_close)
+        runs = _TRAINED_SIZES if self._epochs else 0
+        self._trials.progress.expect(_UNTRAINED_SIZES + 2 * runs, runs * self._epochs)
         enough: float = original.bytes
         if self._widths is not None or self._target.codes_weights:
             if original.within_budget:
@@ -191,12 +200,17 @@ class DeviceSearch:
         except ValueError as error:
             self._trials.notes.append(f"int8 costs quality, and training for it failed: {error}")
             return None
+        if isinstance(self._trials.budget, SizeBudget):  # Then nothing else is left to do.
+            self._trials.progress.expect(1, epochs)
         aware = self._tuner.tune_aware(aware, epochs, hold_kernels)
         return None if aware is None else self._trials.add(AWARE, aware)
 
     @functools.cached_property
     def _tuner(self) -> DeviceTuner:
-        return DeviceTuner(self._model, self._data, self._calibration, self._trials.verbose)
+        progress = self._trials.progress
+        return DeviceTuner(
+            self._model, self._data, self._calibration, progress, self._learning_rate
+        )
 
     @property
     def _has_grids(self) -> bool:

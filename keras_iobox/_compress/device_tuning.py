@@ -12,9 +12,11 @@ import numpy as np
 from keras_iobox._compress.data import Data
 from keras_iobox._compress.device_widths import Kept, RankedUnits
 from keras_iobox._compress.distillation import Teacher
+from keras_iobox._compress.learning_rate import RateFinder
+from keras_iobox._compress.progress import Progress
 from keras_iobox._compress.rows import method
-from keras_iobox._compress.variables import assigned, usable_kernels
-from keras_iobox._data import Replayed, for_keras, stream, to_numpy, unpack
+from keras_iobox._compress.variables import usable_kernels
+from keras_iobox._data import to_numpy, unpack
 from keras_iobox._graph.layers import Kernel, non_finite, parts
 from keras_iobox._graph.surgery import whole_copy
 from keras_iobox._methods.grids import rms
@@ -33,8 +35,8 @@ _RAMP_SHARE = 0.5
 # The highest learning rate lets a random walk cross this many times the weights' rms in a run,
 # but no more than that share of it in a step.
 _LONGEST_WALK, _LARGEST_STEP = 8, 0.08
-# Each lower rate that is tried is this much lower, and a try takes this many steps.
-_RATE_FACTOR, _MOST_RATES, _STEPS_A_TRY = 2.5, 6, 24
+# Each lower rate that is tried is this much lower.
+_RATE_FACTOR, _MOST_RATES = 2.5, 6
 # A try has no warm-up, and Adam's first steps are about twice as long as its later ones.
 _COLD_SHARE = 0.5
 # The learning rate rises for this many steps of each fit, while Adam's moments are still poor.
@@ -52,13 +54,16 @@ class DeviceTuner:
     """Each run gives a new model, or None if it diverges."""
 
     def __init__(
-        self, model: keras.Model, data: Data, calibration: Calibration, verbose: int
+        self,
+        model: keras.Model,
+        data: Data,
+        calibration: Calibration,
+        progress: Progress,
+        learning_rate: float | None,
     ) -> None:
-        self._data, self._verbose = data, verbose
+        self._data, self._progress, self._given_rate = data, progress, learning_rate
         self._teacher = Teacher(model, calibration.batches)
-        batch_size = data.fit_options.get("batch_size") or next(stream(data.train)[0]).size
-        batches = calibration.limits.batches(calibration.batches, batch_size)[:_STEPS_A_TRY]
-        self._sample = Replayed([for_keras(batch).as_tuple() for batch in batches])
+        self._finder = RateFinder(self._teacher, data, calibration)
 
     def tune(
         self,
@@ -69,10 +74,9 @@ class DeviceTuner:
         stage: "ToFileSize | None",
     ) -> keras.Model | None:
         """Train the model of `ranked` down to `kept`, which `untrained` is with no training."""
-        peak = self._learning_rate(untrained, epochs)
-        bar = keras.utils.Progbar(epochs, unit_name="epoch", verbose=int(self._verbose == 1))
+        peak = self._given_rate or self._learning_rate(untrained, epochs, _weight_rms(untrained))
         if ranked is None:
-            return self._fit(whole_copy(untrained), peak, range(epochs), epochs, bar, stage)
+            return self._fit(whole_copy(untrained), peak, range(epochs), epochs, stage)
         length = math.ceil(_ROUND_SHARE * epochs)
         rounds = min(_MOST_ROUNDS, math.ceil(epochs / length / _MOST_ROUNDS))
         full = ranked.kept
@@ -83,50 +87,35 @@ class DeviceTuner:
                 for name, width in full.items()
             }
             own = range((done - 1) * length, done * length)
-            model = self._fit(ranked.build(between), peak, own, epochs, bar, None)
+            model = self._fit(ranked.build(between), peak, own, epochs, None)
             if model is None:
                 return None
             ranked = RankedUnits(model, self._data.train)
         first = (rounds - 1) * length if kept != full else 0
-        return self._fit(ranked.build(kept), peak, range(first, epochs), epochs, bar, stage)
+        return self._fit(ranked.build(kept), peak, range(first, epochs), epochs, stage)
 
     def tune_aware(self, aware: keras.Model, epochs: int, hold_kernels: bool) -> keras.Model | None:
         """With `hold_kernels` only the biases, scales and ranges adapt, so the size stays."""
         held = [kernel.variable for kernel in usable_kernels(aware)]
-        peak_scale = _weight_rms(aware)
-        bar = keras.utils.Progbar(epochs, unit_name="epoch", verbose=int(self._verbose == 1))
+        weight_rms = _weight_rms(aware)
         for variable in held:
             variable.trainable = not hold_kernels
         try:
-            peak = self._learning_rate(aware, epochs, peak_scale)
-            return self._fit(aware, peak, range(epochs), epochs, bar, None)
+            peak = self._learning_rate(aware, epochs, weight_rms)
+            return self._fit(aware, peak, range(epochs), epochs, None)
         finally:
             for variable in held:
                 variable.trainable = True
 
-    def _learning_rate(self, model: keras.Model, epochs: int, scale: float | None = None) -> float:
+    def _learning_rate(self, model: keras.Model, epochs: int, weight_rms: float) -> float:
         """The highest rate at which a few steps leave the loss no higher than it is.
 
         A model that has lost much bears a high rate, and needs it. One that has lost little, or
         that knows its training rows by heart, gets a low one and keeps what it has learned.
         """
         share = min(_LONGEST_WALK / math.sqrt(epochs * self._data.steps), _LARGEST_STEP)
-        rates = share * (scale or _weight_rms(model)) / _RATE_FACTOR ** np.arange(_MOST_RATES)
-        optimizer = keras.optimizers.Adam(0.0)
-        trainee = self._teacher.teaching(model, optimizer)
-
-        def loss_at(rate: float) -> float:
-            with assigned((weight, to_numpy(weight)) for weight in model.weights):
-                for variable in optimizer.variables:
-                    variable.assign(keras.ops.zeros(variable.shape, variable.dtype))
-                optimizer.learning_rate = _COLD_SHARE * rate
-                weights = self._data.fit_options.get("class_weight")
-                fit = method(trainee, "fit")
-                history = fit(self._sample, shuffle=False, class_weight=weights, verbose=0).history
-            return float(history.get("loss", [math.nan])[-1])
-
-        start = loss_at(0.0)
-        return float(next((rate for rate in rates[:-1] if loss_at(rate) <= start), rates[-1]))
+        rates = share * weight_rms / _RATE_FACTOR ** np.arange(_MOST_RATES)
+        return self._finder.highest(model, (_COLD_SHARE * rates).tolist()) / _COLD_SHARE
 
     def _fit(
         self,
@@ -134,15 +123,13 @@ class DeviceTuner:
         peak: float,
         own: range,
         epochs: int,
-        bar: keras.utils.Progbar,
         stage: "ToFileSize | None",
     ) -> keras.Model | None:
         """Train `model` in place for its `own` part of a run of `epochs`."""
         steps = self._data.steps
         rate = _CosinePart(peak, own.start * steps, len(own) * steps, epochs * steps)
         trainee = self._teacher.teaching(model, keras.optimizers.Adam(rate))
-        progress = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: bar.add(1))
-        callbacks = [keras.callbacks.TerminateOnNaN(), progress]
+        callbacks = [keras.callbacks.TerminateOnNaN(), self._progress.on_each_epoch()]
         if stage is not None:
             callbacks.append(stage.on(model, _RAMP_SHARE * len(own)))
         elif any(plan.read(kernel.variable) for kernel in usable_kernels(model)):

@@ -25,7 +25,7 @@ def search(
     """Add candidates to `trials`, which holds the original `model` and keeps the best."""
     budget, epochs = trials.budget, training.epochs
     if trials.target.is_integer or (isinstance(budget, SizeBudget) and budget.min_speedup):
-        fast = DeviceSearch(model, data, calibration, trials, epochs).run()
+        fast = DeviceSearch(model, data, calibration, trials, training).run()
         if trials.target.is_integer or fast is None or budget.fits(trials.target.size(fast)):
             return
         model = fast

@@ -16,7 +16,6 @@ from keras import layers
 import keras_iobox as iobox
 from keras_iobox._compress import (
     device_search,
-    device_tuning,
     device_widths,
     integer_formats,
     stopwatch,
@@ -184,12 +183,11 @@ def test_training_keeps_zeros_and_one_that_does_harm_is_not_kept(monkeypatch):
     model = wide(128)
     kernel = model.layers[0].kernel
     kernel.assign(kernel * (np.arange(12) > 5)[:, None])
-    monkeypatch.setattr(device_tuning.DeviceTuner, "_learning_rate", lambda *args: 30.0)
     runs, add = [], iobox._compress.trials.Trials.add
     monkeypatch.setattr(
         iobox._compress.trials.Trials, "add", lambda *args: runs.append(args[2]) or add(*args)
     )
-    result = compress(model, target="litert", max_bytes=3000, epochs=1)
+    result = compress(model, target="litert", max_bytes=3000, epochs=1, learning_rate=30)
     assert result.model is runs[1] and result.trials["spent"][2] > result.trials["spent"][1]
     trained_kernel = runs[2].get_weights()[0]
     assert not trained_kernel[:6].any() and abs(trained_kernel).max() > 10
