@@ -135,7 +135,8 @@ def test_units_are_removed_through_a_gate_and_a_normalization(images):
     stack += [layers.BatchNormalization(gamma_initializer=keras.initializers.Constant(5))]
     stack += [layers.Conv2D(1, 1)]
     model = keras.Sequential([keras.Input((6, 6, 3)), *stack])
-    model.weights[0].assign(np.tile(array(model.weights[0])[..., :4], 2))  # Each filter has a twin.
+    for layer in stack[0], stack[4]:  # Each filter gets a twin, so that half can go at no cost.
+        layer.kernel.assign(np.tile(array(layer.kernel)[..., : layer.filters // 2], 2))
     stack[1].moving_mean.assign(np.tile([0.1, 0.2, 0.3, 0.4], 2))
     aware = iobox.quantize_aware(model, images, verbose=0)
     narrow = iobox.prune_units(aware, images, fraction=0.5, verbose=0)
