@@ -182,9 +182,18 @@ def _subclass(original: Any) -> type:
     body = {"narrowed_from": original, "get_config": get_config, "__module__": "keras_iobox"}
     if is_cached_attention(original):
         body["call"] = _with_wide_cache(original.call)
+    if hasattr(original, "save_to_preset"):
+        body["save_to_preset"] = _refuse_preset
     subclass = type(original.__name__, (Narrowed, original), body)
     save_as(subclass, keras.saving.get_registered_name(Narrowed))
     return subclass
+
+
+def _refuse_preset(model: keras.Model, *args: Any, **kwargs: Any) -> None:
+    raise ValueError(
+        f"The model {model.name!r} has lost units, and `from_preset` could not load it again. "
+        "Save it with `save_compact` or `model.save` instead."
+    )
 
 
 def _with_wide_cache(attend: Any) -> Any:

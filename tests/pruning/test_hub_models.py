@@ -32,6 +32,8 @@ def test_a_text_classifier_is_pruned_on_text_and_stays_a_task(tmp_path):
     loaded = reopened(small, tmp_path / "m.iobox")
     assert isinstance(loaded, hub.models.DistilBertTextClassifier)
     assert np.array_equal(loaded.predict(texts, verbose=0), small.predict(texts, verbose=0))
+    with pytest.raises(ValueError, match="save_compact"):
+        small.save_to_preset(tmp_path)
     # In each block, 2 heads of 4 * 16 * 4 + 12 weights, and 16 units of 2 * 16 + 1.
     alone = reopened(small.backbone, tmp_path / "backbone.keras")
     assert backbone.count_params() - alone.count_params() == 2 * (2 * 268 + 16 * 33)
