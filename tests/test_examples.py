@@ -66,8 +66,8 @@ def test_a_download_is_checked(monkeypatch):
 def test_the_raw_table_reads_the_same_however_it_was_saved(tmp_path):
     import lab_tests
 
-    text = "Grade,Gender,Age_at_diagnosis,Race,IDH1\nLGG,Male,51 years 73 days,white,MUTATED\n"
-    text += "GBM,--,87 years,not reported,NOT_MUTATED\n"
+    text = "Grade,Gender,Age_at_diagnosis,Race,IDH1,Untested\n"
+    text += "LGG,Male,51 years 73 days,white,MUTATED,--\nGBM,--,87 years,not reported,NOT_MUTATED,\n"
     (tmp_path / "a.csv").write_text(text)
     (tmp_path / "b.csv").write_text(text.upper().replace(",", "; ") + ";;;;\n", "utf-8-sig")
     plain, other = (lab_tests.read(tmp_path / name)[0] for name in ("a.csv", "b.csv"))
@@ -78,7 +78,12 @@ def test_the_raw_table_reads_the_same_however_it_was_saved(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("", "first line"), ("a,b\n1,2\n1,2,3,4\n", "first line"), ("Grade,Race\n", "no rows")],
+    [
+        ("", "first line"),
+        ("a,b\n1,2\n1,2,3,4\n", "first line"),
+        ("Grade,Race\n", "no rows"),
+        ("Grade,Gender,Age_at_diagnosis,Race\nLGG,Male,51 years,--\n", "RACE is empty"),
+    ],
 )
 def test_an_unreadable_table_gets_a_message(text, message, tmp_path):
     import lab_tests
