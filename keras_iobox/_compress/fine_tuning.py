@@ -41,9 +41,9 @@ _RATE_SCALES = [2.0**power for power in range(2, -10, -1)]
 # With more weights for each row, the model knows more than the rows can teach it again. With fewer,
 # the labels suffice, and a teacher added only time.
 _WEIGHTS_A_ROW = 200
-# The best rate is about the highest whose first steps cost this share of the gain. Few rows make
-# for few steps, in which the weights must move as far.
-_SHARE_OF_GAIN, _SHARE_OF_GAIN_WITH_FEW_ROWS = 0.1, 0.4
+# The best rate is about the highest whose first steps cost this share of the gain, in a run of that
+# many steps or more. A shorter run must move the weights as far, and may cost up to the second.
+_LEAST_SHARE_OF_GAIN, _MOST_SHARE_OF_GAIN, _LONG_RUN = 0.1, 0.4, 4000
 # The learning rate rises for one step in this many, while Adam's moments are still poor.
 _STEPS_PER_WARMUP_STEP = 50
 # A long memory averages out the noise of rounding, but a fit must last this many memories.
@@ -85,7 +85,6 @@ class FineTuner:
         model, batches = widths.model, calibration.batches
         has_few_rows = model.count_params() > _WEIGHTS_A_ROW * data.steps * data.batch_size
         self._teacher = Teacher(model, batches) if has_few_rows else Teacher(model, batches, 0)
-        self._share_of_gain = _SHARE_OF_GAIN_WITH_FEW_ROWS if has_few_rows else _SHARE_OF_GAIN
         self._vector_error = min(_MOST_VECTOR_ERROR, _VECTOR_ERROR_SHARE * rounding_error)
         self._starts: dict[int, _Start] = {}
         # The bytes by which earlier runs overshot, which later ones leave free.
@@ -124,7 +123,9 @@ class FineTuner:
         if self._rate_scale is None:
             finder = RateFinder(self._teacher, self._data, self._calibration)
             rates = [scale * usual for scale in _RATE_SCALES]
-            self._rate_scale = finder.highest(model, rates, self._share_of_gain) / usual
+            share = _LEAST_SHARE_OF_GAIN * math.sqrt(max(_LONG_RUN / self._steps, 1))
+            found = finder.highest(model, rates, min(share, _MOST_SHARE_OF_GAIN))
+            self._rate_scale = found / usual
         return self._rate_scale * usual
 
     def _round_vectors(self, model: keras.Model, size: float, bits: float) -> None:

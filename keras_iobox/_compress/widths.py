@@ -7,7 +7,6 @@ import keras
 import numpy as np
 
 from keras_iobox._compress.variables import assigned
-from keras_iobox._graph.graph import is_plain_graph
 from keras_iobox._graph.surgery import narrow_copy
 from keras_iobox._projections.constraints import constrained
 from keras_iobox._pruning.eligible import NothingToPrune
@@ -48,8 +47,6 @@ class Widths:
         self._refits = {0: _Refit({}, 0.0)}
         self._removed: list[np.ndarray] = []
         self._parameters = [float(model.count_params())]
-        if not is_plain_graph(model):
-            return
         recipe = Recipe(None, Budget(of="parameters"), None, True, 0)
         try:
             self._pruner = Pruner(model, data, recipe)

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
-import numpy as np
-from keras import layers
 
 from keras_iobox._device.layers import RoundActivations, RoundWeights
 from keras_iobox._graph import weighted_rules  # noqa: F401  (has the rules of the inner layers)
@@ -22,14 +20,6 @@ def _round_activations(layer: RoundActivations, flow: Flow) -> None:
     """No channel counts as constant: a reader that absorbed one would get other steps."""
     if channels := flow.channels():
         flow.output(flow.remark(channels.slots, False), channels.axis)
-
-
-@rule(layers.Rescaling)
-def _rescaling(layer: layers.Rescaling, flow: Flow) -> None:
-    """Sums and products with a number become these."""
-    by_channel = np.ndim(layer.scale) or np.ndim(layer.offset)
-    if not by_channel and (channels := flow.channels()):
-        flow.output(*channels)
 
 
 @rule(RoundWeights)

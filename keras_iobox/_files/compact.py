@@ -24,9 +24,9 @@ def save_compact(model: keras.Model, path: str | os.PathLike[str]) -> None:
 
     Args:
         model: Any built model.
-        path: Ends in `.keras`, for a file that `keras.models.load_model` opens without this
-            package, or in `.iobox`, for a much smaller one that `load_compact` opens. It may be
-            remote, such as `gs://bucket/model.iobox`, as for `model.save`.
+        path: Ends in `.keras`, for a file that `keras.models.load_model` opens, or in `.iobox`,
+            for a much smaller one that `load_compact` opens. The former needs this package only
+            if a block has lost units. It may be remote, such as `gs://bucket/model.iobox`.
 
     Raises:
         OSError: If the file cannot be written, or there is no room for a scratch copy of the

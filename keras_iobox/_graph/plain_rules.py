@@ -286,3 +286,10 @@ def _reshape(operation: Any, flow: Flow) -> None:
         rest = shape[len(shape) + target + 1 :]
         flow.resize(moved, lambda width: {key: (*shape[:target], width, *rest)})
     flow.output(moved, target)
+
+
+@rule(layers.Rescaling)
+def _rescaling(layer: layers.Rescaling, flow: Flow) -> None:
+    by_channel = np.ndim(layer.scale) or np.ndim(layer.offset)
+    if not by_channel and (channels := flow.channels()):
+        flow.output(*channels)

@@ -5,7 +5,7 @@ pruned on unlabelled training sentences. `vit` is trained here on Fashion-MNIST,
 predict the next character of SST-2's sentences. None is trained after pruning. Choose a share
 of the FLOPs by the development rows; the test rows are scored from the saved file.
 
-Usage: transformers.py distilbert|vit|lstm [share of the FLOPs to remove]
+Usage: inner_units.py distilbert|vit|lstm [share of the FLOPs to remove]
 """
 
 import csv
