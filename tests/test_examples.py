@@ -68,7 +68,8 @@ def test_the_raw_table_reads_the_same_however_it_was_saved(tmp_path):
 
     text = "Grade,Gender,Age_at_diagnosis,Race,IDH1,Untested\n"
     text += (
-        "LGG,Male,51 years 73 days,white,MUTATED,--\nGBM,--,87 years,not reported,NOT_MUTATED,\n"
+        "LGG,Male,51 years 73 days,white,MUTATED,--\n"
+    text += "GBM,--,87 years,not reported,NOT_MUTATED,\n"
     )
     (tmp_path / "a.csv").write_text(text)
     (tmp_path / "b.csv").write_text(text.upper().replace(",", "; ") + ";;;;\n", "utf-8-sig")

@@ -41,7 +41,7 @@ def classifier():
 
 task, (texts, labels) = classifier(), sentences("test")
 start = time.process_time()
-options = {"validation_data": sentences("dev", 400), "epochs": 0}
+options = {"validation_data": sentences("dev", 400), "epochs": 0, "verbose": 2}
 _, megabytes, result = measured(iobox.compress, task, sentences("train"), **options)
 print(f"{time.process_time() - start:.0f} CPU seconds, {megabytes:.0f} MB more memory")
 with tempfile.TemporaryDirectory() as folder:

@@ -115,7 +115,7 @@ def _grams(
         for geometry, calls in zip(matrices, seen, strict=True):
             for inputs in calls:
                 patches = geometry.patches(inputs, most, seed)
-                moments[id(geometry.kernel)].add(patches.reshape(len(patches), 1, -1))
+                moments[id(geometry.kernel)].add(patches)
     grams = {}
     while moments:  # One at a time, since all of them together can take gigabytes.
         key, sums = moments.popitem()

@@ -210,7 +210,7 @@ def round_kernels(aware: keras.Model, batches: list[Batch]) -> None:
         while calls:
             layer, x = calls.pop()
             patches = geometries[layer].patches(x, _GRAM_ROWS // len(batches) + 1, seed)
-            moments[layer].add(patches.reshape(len(patches), 1, -1))
+            moments[layer].add(patches)
     for layer in geometries:
         kernel, gram = to_numpy(layer.layer.kernel), moments.pop(layer).mean_product()
         if gram.any() and kernel.any():

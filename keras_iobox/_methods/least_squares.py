@@ -24,24 +24,21 @@ _CHUNK_NUMBERS = 2**18  # Of the blocks solved in one call, so that they stay in
 
 
 class Moments:
-    """The running sums and Gram matrix of some columns, in the precision of the rows given."""
+    """The running Gram matrix of some columns, in the precision of the rows given."""
 
     def __init__(self) -> None:
         self._gram: Any = 0
-        self._sums: Any = 0
         self._rows = 0
 
     def add(self, rows: np.ndarray) -> None:
-        """Add (rows, copies, columns). Copies count as further rows, each with its own mean."""
-        table = rows.reshape(-1, rows.shape[-1])
+        """All axes after the first count as columns."""
+        table = rows.reshape(len(rows), -1)
         self._gram += table.T @ table
-        self._sums += rows.sum(axis=0)
         self._rows += len(rows)
 
-    def mean_product(self, centred: bool = False) -> np.ndarray:
-        """E[x x'], or with `centred` the covariance, with shape (columns, columns)."""
-        gram = self._gram - self._sums.T @ self._sums / self._rows if centred else self._gram
-        return gram / (self._rows * len(self._sums))
+    def mean_product(self) -> np.ndarray:
+        """E[x x'], with shape (columns, columns)."""
+        return self._gram / self._rows
 
 
 class InputStatistics(NamedTuple):
