@@ -67,10 +67,8 @@ def test_the_raw_table_reads_the_same_however_it_was_saved(tmp_path):
     import lab_tests
 
     text = "Grade,Gender,Age_at_diagnosis,Race,IDH1,Untested\n"
-    text += (
-        "LGG,Male,51 years 73 days,white,MUTATED,--\n"
+    text += "LGG,Male,51 years 73 days,white,MUTATED,--\n"
     text += "GBM,--,87 years,not reported,NOT_MUTATED,\n"
-    )
     (tmp_path / "a.csv").write_text(text)
     (tmp_path / "b.csv").write_text(text.upper().replace(",", "; ") + ";;;;\n", "utf-8-sig")
     plain, other = (lab_tests.read(tmp_path / name)[0] for name in ("a.csv", "b.csv"))
