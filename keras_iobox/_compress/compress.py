@@ -10,6 +10,7 @@ from keras_iobox._arguments import check_between, check_choice, check_integer, l
 from keras_iobox._compress.budgets import Budget, QualityBudget, SizeBudget
 from keras_iobox._compress.data import Data, Training, prepare
 from keras_iobox._compress.evaluator import Evaluator
+from keras_iobox._compress.fine_tuning import LARGE_MODEL
 from keras_iobox._compress.integer_formats import EthosUFormat, IntegerFormat, check_target
 from keras_iobox._compress.metrics import checked_readings
 from keras_iobox._compress.result import Compression, Original, conclude
@@ -28,8 +29,6 @@ from keras_iobox._training.adoption import adopt
 
 # By default a run has enough steps for the weights to settle on their grids, within these epochs.
 _ENOUGH_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 2000, 10, 100
-# A larger model's steps take long, and need not be so many: it has less to learn anew.
-_LARGE_MODEL = 10**6
 # Checks before the search need only a few rows.
 _ROWS_TO_CHECK = 4
 _INTEGER_FORMATS = {"litert": IntegerFormat, "onnx": IntegerFormat, "ethos-u": EthosUFormat}
@@ -54,7 +53,7 @@ def compress(
 ) -> Compression:
     """The smallest model within `max_drop`, or the best one within `max_bytes` and `min_speedup`.
 
-    It removes units, rounds the weights that remain, and fine-tunes up to five candidates under
+    It removes units, rounds the weights that remain, and fine-tunes up to six candidates under
     `RateAware`. Each is judged by what it will lose on new rows, in every compiled metric and
     every output. Frozen layers are compressed like any other and come back frozen, and LoRA
     adapters are merged. `model` stays as it is. After Ctrl-C, or a failure in the search, it warns
@@ -149,7 +148,8 @@ def compress(
 
 
 def _default_epochs(model: keras.Model, data: Data) -> int:
-    steps = _ENOUGH_STEPS * min(_LARGE_MODEL / model.count_params(), 1)
+    """A large model's steps take long, so it gets fewer."""
+    steps = _ENOUGH_STEPS * min(LARGE_MODEL / model.count_params(), 1)
     return min(max(math.ceil(steps / data.steps), _FEWEST_EPOCHS), _MOST_EPOCHS)
 
 

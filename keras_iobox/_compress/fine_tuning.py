@@ -25,7 +25,8 @@ from keras_iobox._methods.grids import rms
 from keras_iobox._pruning.calibration import Calibration
 from keras_iobox._training.rate_aware import RateAware
 
-FINE_TUNED = "fine-tuned"
+# Beyond this many parameters, a run takes minutes on a CPU.
+LARGE_MODEL = 10**6
 
 # A run aims at this share of its size, since the file's size is known only roughly beforehand.
 _AIM = 0.997
@@ -41,9 +42,8 @@ _RATE_SCALES = [2.0**power for power in range(2, -10, -1)]
 # With more weights for each row, the model knows more than the rows can teach it again. With fewer,
 # the labels suffice, and a teacher added only time.
 _WEIGHTS_A_ROW = 200
-# The best rate is about the highest whose first steps cost this share of the gain, in a run of that
-# many steps or more. A shorter run must move the weights as far, and may cost up to the second.
-_LEAST_SHARE_OF_GAIN, _MOST_SHARE_OF_GAIN, _LONG_RUN = 0.1, 0.4, 4000
+# The best rate is the highest whose first steps cost this share of the gain, or else half of it.
+_SHARE_OF_GAIN = 0.4
 # The learning rate rises for one step in this many, while Adam's moments are still poor.
 _STEPS_PER_WARMUP_STEP = 50
 # A long memory averages out the noise of rounding, but a fit must last this many memories.
@@ -66,7 +66,11 @@ class _Start(NamedTuple):
 
 
 class FineTuner:
-    """Adds fine-tuned models to `trials`. `rounding_error` is `RoundingSearch.error`."""
+    """Adds fine-tuned models to `trials`. `rounding_error` is `RoundingSearch.error`.
+
+    Attributes:
+        rate_factors: The factors on the learning rate that are worth a run each.
+    """
 
     def __init__(
         self,
@@ -86,6 +90,8 @@ class FineTuner:
         has_few_rows = model.count_params() > _WEIGHTS_A_ROW * data.steps * data.batch_size
         self._teacher = Teacher(model, batches) if has_few_rows else Teacher(model, batches, 0)
         self._vector_error = min(_MOST_VECTOR_ERROR, _VECTOR_ERROR_SHARE * rounding_error)
+        is_cheap = model.count_params() <= LARGE_MODEL
+        self.rate_factors = [1.0, 0.5] if is_cheap and self._learning_rate is None else [1.0]
         self._starts: dict[int, _Start] = {}
         # The bytes by which earlier runs overshot, which later ones leave free.
         self._overshoot = 0.0
@@ -93,7 +99,7 @@ class FineTuner:
     def size_beside_kernels(self, index: int) -> float:
         return self._start(index).size_beside_kernels
 
-    def tune(self, index: int, size: float) -> Trial | None:
+    def tune(self, index: int, size: float, rate_factor: float) -> Trial | None:
         """None if `size` leaves nothing for the kernels at that width, or if training diverges."""
         start = self._start(index)
         kernel_bytes = _AIM * size - start.size_beside_kernels - self._overshoot
@@ -102,7 +108,8 @@ class FineTuner:
             return None
 
         model = self._widths.build(index)
-        peak = self._peak(model, peak_learning_rate(start.weight_rms, bits, self._steps))
+        usual = peak_learning_rate(start.weight_rms, bits, self._steps)
+        peak = rate_factor * self._peak(model, usual)
         balance = {}
         if self._teacher.has_labels:
             balance = balanced_loss_weights(model, self._trials.evaluator.guards)
@@ -114,7 +121,7 @@ class FineTuner:
         if balance:  # It is judged by the user's own loss weights.
             compile_like(model, self._widths.model)
         self._round_vectors(model, size, bits)
-        return self._trials.add(FINE_TUNED, model)
+        return self._trials.add("fine-tuned", model)
 
     def _peak(self, model: keras.Model, usual: float) -> float:
         """The first run finds the factor on the `usual` learning rate, and the others keep it."""
@@ -123,9 +130,7 @@ class FineTuner:
         if self._rate_scale is None:
             finder = RateFinder(self._teacher, self._data, self._calibration)
             rates = [scale * usual for scale in _RATE_SCALES]
-            share = _LEAST_SHARE_OF_GAIN * math.sqrt(max(_LONG_RUN / self._steps, 1))
-            found = finder.highest(model, rates, min(share, _MOST_SHARE_OF_GAIN))
-            self._rate_scale = found / usual
+            self._rate_scale = finder.highest(model, rates, _SHARE_OF_GAIN) / usual
         return self._rate_scale * usual
 
     def _round_vectors(self, model: keras.Model, size: float, bits: float) -> None:

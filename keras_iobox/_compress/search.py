@@ -9,7 +9,7 @@ from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.fine_tuning import FineTuner
 from keras_iobox._compress.rounding_search import RoundingSearch
 from keras_iobox._compress.trials import Trials
-from keras_iobox._compress.tuning_search import MOST_SIZES, WIDTH_RUNS, search_sizes, search_widths
+from keras_iobox._compress.tuning_search import MOST_SIZES, MOST_WIDTHS, search_sizes, search_widths
 from keras_iobox._compress.widths import Widths
 from keras_iobox._pruning.calibration import Calibration
 
@@ -37,7 +37,8 @@ def search(
     rounding = RoundingSearch(widths, calibration, trials)
 
     if epochs:
-        runs = WIDTH_RUNS if isinstance(budget, SizeBudget) else MOST_SIZES
+        # One more may go to a second learning rate.
+        runs = 1 + (MOST_WIDTHS if isinstance(budget, SizeBudget) else MOST_SIZES)
         trials.progress.expect(_ROUGH_TRIALS + runs, runs * epochs)
 
         # 2. Round one width roughly, for a result to beat.
@@ -47,7 +48,7 @@ def search(
         # 3. Fine-tune.
         tuner = FineTuner(widths, data, calibration, trials, training, rounding.error)
         if isinstance(budget, SizeBudget):
-            search_widths(tuner, widths, budget.max_bytes)
+            search_widths(tuner, widths, budget)
         else:
             search_sizes(tuner, widths, rounded)
         if _is_out_of_reach(trials.best, rounded, isinstance(budget, SizeBudget)):

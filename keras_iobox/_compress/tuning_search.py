@@ -3,12 +3,13 @@
 import math
 from typing import NamedTuple
 
+from keras_iobox._compress.budgets import SizeBudget
 from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.fine_tuning import FineTuner
 from keras_iobox._compress.widths import FEW_BITS, MANY_BITS, Widths
 
-# The runs of `search_widths`.
-WIDTH_RUNS = 2
+# The widths that `search_widths` tries.
+MOST_WIDTHS = 2
 # A width is too wide if all but its kernels take more than this share of the file.
 _MOST_BESIDE_KERNELS = 0.8
 
@@ -22,8 +23,9 @@ _CLOSE_SIZES = 0.93
 _NEAREST_SHARE, _FARTHEST_SHARE = 0.3, 0.7
 
 
-def search_widths(tuner: FineTuner, widths: Widths, size: float) -> None:
-    """At one size: a wide model with few bits for each weight, and a narrower one with more."""
+def search_widths(tuner: FineTuner, widths: Widths, budget: SizeBudget) -> None:
+    """At the budget's size: a wide model, which picks the rate, and then a narrower one."""
+    size = budget.max_bytes
 
     def width_for(bits_per_weight: float) -> int:
         """Narrower than usual, if that is needed to leave room for the kernels."""
@@ -33,8 +35,16 @@ def search_widths(tuner: FineTuner, widths: Widths, size: float) -> None:
                 return index
         return last
 
-    for index in sorted({width_for(FEW_BITS), width_for(MANY_BITS)}):
-        tuner.tune(index, size)
+    wide, narrow = width_for(FEW_BITS), width_for(MANY_BITS)
+    trials = _runs(tuner, wide, size, tuner.rate_factors)
+    if narrow != wide:
+        tuner.tune(narrow, size, min(trials, key=lambda own: budget.rank(trials[own]), default=1))
+
+
+def _runs(tuner: FineTuner, index: int, size: float, factors: list[float]) -> dict[float, Trial]:
+    """By the factor on the learning rate, for those that gave a model."""
+    runs = {factor: tuner.tune(index, size, factor) for factor in factors}
+    return {factor: trial for factor, trial in runs.items() if trial is not None}
 
 
 class _Probe(NamedTuple):
@@ -45,21 +55,25 @@ class _Probe(NamedTuple):
 
 
 def search_sizes(tuner: FineTuner, widths: Widths, to_beat: Trial) -> None:
-    """Halve the size until it is too small, then close in."""
+    """Halve the size until it is too small, then close in. The first size picks the rate."""
     enough = _Probe(to_beat.bytes, to_beat.riskiest.risk)
     too_small: _Probe | None = None
     size = to_beat.bytes / _FIRST_GAIN
-    sizes_trained = 0
+    factors, sizes_trained = tuner.rate_factors, 0
     for _ in range(_MOST_ATTEMPTS):
         index = widths.for_size(size, math.sqrt(FEW_BITS * MANY_BITS))
-        trial = tuner.tune(index, size)
-        if trial is None:
-            too_small = _Probe(size, math.inf)
-        elif trial.within_budget:
-            enough = _Probe(min(size, trial.bytes), trial.riskiest.risk)
+        trials = _runs(tuner, index, size, factors)
+        risks = {factor: trial.riskiest.risk for factor, trial in trials.items()}
+        if trials:
+            factors = [min(risks, key=risks.__getitem__)]
+            sizes_trained += 1
+
+        risk = min(risks.values(), default=math.inf)
+        passing_sizes = [trial.bytes for trial in trials.values() if trial.within_budget]
+        if passing_sizes:
+            enough = _Probe(min(size, *passing_sizes), risk)
         else:
-            too_small = _Probe(size, trial.riskiest.risk)
-        sizes_trained += trial is not None
+            too_small = _Probe(size, risk)
 
         is_close = too_small is not None and too_small.size > _CLOSE_SIZES * enough.size
         if is_close or sizes_trained == MOST_SIZES:

@@ -32,28 +32,32 @@ class Widths(list):
 
 
 class Tuner:
-    """Risk is 1 at 100 bytes."""
+    """Risk is 1 at 100 bytes, with the best factor on the learning rate."""
 
-    def __init__(self):
-        self.runs = []
+    rate_factors = (1, 0.5)
+
+    def __init__(self, best_factor):
+        self.best_factor, self.runs = best_factor, []
 
     def size_beside_kernels(self, index):
         return 90 if index == 0 else 10
 
-    def tune(self, index, size):
-        self.runs.append((index, size))
-        return trial(size, 100 / size, size >= 100)
+    def tune(self, index, size, factor):
+        self.runs.append((index, size, factor))
+        risk = 100 / size + (factor != self.best_factor)
+        return trial(size, risk, risk <= 1)
 
 
-def test_one_size_is_tuned_at_a_width_with_room_and_at_a_narrower_one():
-    search_widths(tuner := Tuner(), Widths(range(5)), 100)
-    assert tuner.runs == [(1, 100), (3, 100)]
+@pytest.mark.parametrize("best", [1, 0.5])
+def test_two_rates_at_a_width_with_room_and_the_better_at_a_narrower_one(best):
+    search_widths(tuner := Tuner(best), Widths(range(5)), SizeBudget(100))
+    assert tuner.runs == [(1, 100, 1), (1, 100, 0.5), (3, 100, best)]
 
 
-def test_sizes_halve_and_then_close_in():
-    search_sizes(tuner := Tuner(), Widths(range(5)), trial(750, 0.5, True))
-    _, sizes = zip(*tuner.runs, strict=True)
-    assert (sizes[:3], len(sizes)) == ((300, 150, 75), 5)
+def test_sizes_halve_and_then_close_in_at_the_rate_that_the_first_picked():
+    search_sizes(tuner := Tuner(0.5), Widths(range(5)), trial(750, 0.5, True))
+    _, sizes, factors = zip(*tuner.runs, strict=True)
+    assert (sizes[:4], factors) == ((300, 300, 150, 75), (1, *[0.5] * 5))
     assert sizes[-1] == pytest.approx(100, rel=0.1)
 
 
