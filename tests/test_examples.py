@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from helpers import QUICKEST, ROOT, data_file, once, python
 
-pytestmark = once
+pytestmark = [once, pytest.mark.slow]
 EXAMPLES = ROOT / "examples"
 
 

@@ -11,6 +11,8 @@ from keras_iobox._compress.rows import Rows
 from keras_iobox._data import Batch, rebatch
 from keras_iobox._methods.estimation import Measured, combine, measure
 
+pytestmark = pytest.mark.slow
+
 
 def mixture(rows, seed):
     rng, centres = np.random.default_rng(seed), np.random.default_rng(99).normal(size=(4, 2, 12))

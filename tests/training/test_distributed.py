@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from helpers import BACKEND, KERAS, python
 
+pytestmark = pytest.mark.slow
+
 ENGINES = {
     "tensorflow": [("MirroredStrategy", 1)],
     "jax": [("DataParallel", 1), ("ModelParallel", 1), ("jax workers", 2)],
