@@ -1,7 +1,7 @@
 """`compress` to a device's budget. Needs the `ethos-u` extra, and `tflite-micro` for its column.
 
 Every figure is that of the saved file, on rows that `compress` did not see. ResNet-8 needs MLPerf
-Tiny's two files in the folder IOBOX_DATA, and each of its runs takes about 30 CPU minutes on
+Tiny's two files in the folder IOBOX_DATA, and each of its runs takes about 25 CPU minutes on
 TensorFlow with TF_ENABLE_ONEDNN_OPTS=1. Files are kept in `output/`, and a run whose file is there
 is only measured again.
 
@@ -106,7 +106,7 @@ def compare(name, model, data, reference, **budget):
     if not path.exists():
         keras.utils.set_random_seed(0)
         start = time.process_time()
-        result = iobox.compress(model, train, validation_data=validation, **budget)
+        result = iobox.compress(model, train, validation_data=validation, verbose=2, **budget)
         result.save(path)
         iobox.save_compact(result.model, path.with_suffix(".keras"))
         print(f"RESULT {name}: {(time.process_time() - start) / 60:.1f} CPU minutes")
