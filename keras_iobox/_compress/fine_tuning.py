@@ -103,7 +103,8 @@ class FineTuner:
         """None if `size` leaves nothing for the kernels at that width, or if training diverges."""
         start = self._start(index)
         kernel_bytes = _AIM * size - start.size_beside_kernels - self._overshoot
-        bits = min(8 * kernel_bytes / start.weight_count, _MOST_BITS)
+        entropy = 8 * kernel_bytes / self._target.bits_per_entropy_bit
+        bits = min(entropy / start.weight_count, _MOST_BITS)
         if bits < _FEWEST_BITS:
             return None
 

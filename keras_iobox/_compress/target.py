@@ -92,11 +92,13 @@ class Format:
     Attributes:
         is_integer: Whether the file computes in int8, and so may score worse than its model.
         codes_weights: Whether weights with fewer levels take fewer bytes.
+        bits_per_entropy_bit: What the file takes for each bit that `RateAware` counts.
         notes: What the user must know to read the costs rightly.
     """
 
     is_integer = False
     codes_weights = True
+    bits_per_entropy_bit = 1
 
     def __init__(self, settings: Target) -> None:
         self.settings = settings
@@ -134,6 +136,8 @@ class CompactFormat(Format):
         super().__init__(settings)
         self._encode = iobox_format.encode if settings.name == "iobox" else keras_format.encode
         self._example = example
+        if settings.name == "keras":  # Deflate sees the four bytes of each float, not its level.
+            self.bits_per_entropy_bit = 2
 
     def write(self, model: keras.Model) -> File:
         content = self._encode(model)
