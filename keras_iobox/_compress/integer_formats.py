@@ -36,7 +36,7 @@ def check_target(settings: Target, model: keras.Model) -> None:
     RUNTIMES[settings.suffix].check_installed()
     if is_aware(model):
         raise ValueError(
-            f"The model {model.name!r} is quantization-aware, and its units cannot be removed. "
+            f"The model {model.name!r} is quantization-aware, and `compress` needs floats. "
             "Pass the float model to `compress`, or this one to `export`."
         )
     _check_exportable(model)

@@ -1,6 +1,5 @@
 """The search with no training: over widths, and at each width over how coarsely to round."""
 
-import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable
@@ -25,18 +24,15 @@ _ERROR_FACTOR = 4
 _FULL_REACH, _SHORT_REACH = 10, 4
 # Bisections of the last such step. Five leave a thirtieth of a bit a weight.
 _ROUGH_HALVINGS, _THOROUGH_HALVINGS = 1, 5
-# A large model's trials are dear, and scores cannot tell apart sizes within this factor.
-_LARGE_MODEL, _LARGE_MODELS_SIZE_STEP = 5_000_000, 1.08
+# A large model's trials take minutes. For a budget of quality it gets one width, within this
+# distance, which leaves most of the budget to rounding; and sizes within this factor count as one.
+_LARGE_MODEL, _LARGE_MODELS_DISTANCE, _LARGE_MODELS_SIZE_STEP = 5_000_000, 0.03, 1.08
 # A model of up to this many parameters has noisy sizes and cheap trials. So it is searched in both
 # directions, and has the patience to go on past a width that gains nothing.
 _SMALL_MODEL, _SMALL_MODEL_PATIENCE = 100_000, 1
 # Dozens of nearly equal models are tried, and the smallest that passes has usually been lucky.
 # So each must pass by this many standard errors.
 _MARGIN_FOR_LUCK = 0.5
-
-
-class _Hopeless(Exception):
-    """Ends the search at a width that cannot win."""
 
 
 class RoundingSearch:
@@ -55,18 +51,28 @@ class RoundingSearch:
         # By width index and error. A size that is far from the budget's is not worth scoring.
         self._sizes: dict[int, dict[float, int]] = defaultdict(dict)
         self._tried: dict[int, dict[float, Trial]] = defaultdict(dict)
-        self._is_large = trials.original.parameters > _LARGE_MODEL
+        is_large = trials.original.parameters > _LARGE_MODEL
+        self._is_brief = is_large and not isinstance(self._budget, SizeBudget)
         self.error = _FIRST_ERROR
 
     def roughly(self) -> None:
-        """One width, and then the full width too if narrowing may have broken the budget."""
-        index = self._budget.first_width(self._widths)
-        best = self._best_at(index, _ROUGH_HALVINGS)
+        self._at_one_width(_ROUGH_HALVINGS)
+
+    def _at_one_width(self, halvings: int) -> None:
+        """And then at the full width too, if narrowing may have broken the budget."""
+        if self._is_brief:
+            index = self._widths.safely_within(_LARGE_MODELS_DISTANCE)
+        else:
+            index = self._budget.first_width(self._widths)
+        best = self._best_at(index, halvings)
         if not best.within_budget and self._spends_budget(index):
-            self._best_at(0, _ROUGH_HALVINGS)
+            self._best_at(0, halvings)
 
     def thoroughly(self) -> None:
         """One width, then wider ones and narrower ones for as long as that gains."""
+        if self._is_brief:
+            self._at_one_width(_THOROUGH_HALVINGS)
+            return
         index = self._budget.first_width(self._widths)
         first = self._best_at(index, _THOROUGH_HALVINGS)
         is_small = self._trials.original.parameters <= _SMALL_MODEL
@@ -81,7 +87,7 @@ class RoundingSearch:
         misses = 0
         while 0 <= index + direction < len(self._widths):
             index += direction
-            trial = self._best_at(index, _THOROUGH_HALVINGS, to_beat=best)
+            trial = self._best_at(index, _THOROUGH_HALVINGS)
             is_better = self._budget.rank(trial) < self._budget.rank(best)
             is_on_the_way = leads_to_budget and not best.within_budget
             if is_better or is_on_the_way:
@@ -92,7 +98,7 @@ class RoundingSearch:
                 break
         return best
 
-    def _best_at(self, index: int, halvings: int, to_beat: Trial | None = None) -> Trial:
+    def _best_at(self, index: int, halvings: int) -> Trial:
         """Find the error that just meets the budget at one width, and give its best trial."""
         tried, sizes = self._tried[index], self._sizes[index]
 
@@ -118,31 +124,22 @@ class RoundingSearch:
                 if error not in sizes:
                     sizes[error] = self._trials.size(rounded(error))
                 return not self._budget.fits(sizes[error])
-            if self._is_hopeless(trial_at(error), to_beat):
-                raise _Hopeless
-            return tried[error].within_budget
+            return trial_at(error).within_budget
 
         def of_one_size(fine: float, coarse: float) -> bool:
-            if self._is_large and not isinstance(self._budget, SizeBudget):
+            if self._is_brief:
                 return sizes[fine] <= _LARGE_MODELS_SIZE_STEP * sizes[coarse]
             return is_no_larger(sizes[fine], sizes[coarse])
 
         reach = _SHORT_REACH if self._spends_budget(index) else _FULL_REACH
-        with contextlib.suppress(_Hopeless):
-            fine, coarse = _bracket(is_too_fine, self.error, reach)
-            fine, coarse = find_flip(
-                is_too_fine, fine, coarse, halvings, geometric=True, close_enough=of_one_size
-            )
-            trial_at(coarse)
-            if any(trial.within_budget for trial in tried.values()):
-                self.error = fine
+        fine, coarse = _bracket(is_too_fine, self.error, reach)
+        fine, coarse = find_flip(
+            is_too_fine, fine, coarse, halvings, geometric=True, close_enough=of_one_size
+        )
+        trial_at(coarse)
+        if any(trial.within_budget for trial in tried.values()):
+            self.error = fine
         return min(tried.values(), key=self._budget.rank)
-
-    def _is_hopeless(self, trial: Trial, to_beat: Trial | None) -> bool:
-        """It fails at a size that would gain nothing. A small model's failure may be chance."""
-        if trial.within_budget or to_beat is None or not to_beat.within_budget:
-            return False
-        return self._is_large and to_beat.bytes <= _LARGE_MODELS_SIZE_STEP * trial.bytes
 
     def _spends_budget(self, index: int) -> bool:
         """Whether narrowing to that width has taken a part of the budget."""

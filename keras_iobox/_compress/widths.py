@@ -10,7 +10,7 @@ from keras_iobox._compress.variables import assigned
 from keras_iobox._graph.surgery import narrow_copy
 from keras_iobox._projections.constraints import constrained
 from keras_iobox._pruning.eligible import NothingToPrune
-from keras_iobox._pruning.pruner import Pruner, Recipe
+from keras_iobox._pruning.pruner import Pruner, Recipe, Removal
 from keras_iobox._pruning.refit import Changes
 from keras_iobox._pruning.settings import Budget
 
@@ -45,7 +45,7 @@ class Widths:
     def __init__(self, model: keras.Model, data: Any) -> None:
         self.model = model
         self._refits = {0: _Refit({}, 0.0)}
-        self._removed: list[np.ndarray] = []
+        self._removals: list[Removal] = []
         self._parameters = [float(model.count_params())]
         recipe = Recipe(None, Budget(of="parameters"), None, True, 0)
         try:
@@ -53,7 +53,8 @@ class Widths:
         except NothingToPrune:
             return
         shares = _SHARE_KEPT ** np.arange(_MOST_WIDTHS)
-        self._removed, self._parameters = self._pruner.removals_keeping(shares)
+        self._removals = self._pruner.removals_keeping(shares)
+        self._parameters = [removal.parameters for removal in self._removals]
 
     def __len__(self) -> int:
         return len(self._parameters)
@@ -62,6 +63,13 @@ class Widths:
         """The last index, of all or of the first `among`, that moves the outputs no further."""
         indices = range(among or len(self))
         return bisect.bisect(indices, distance, 1, key=lambda i: self._refit(i).distance) - 1
+
+    def safely_within(self, distance: float) -> int:
+        """Like `narrowest_within`, from the estimates. It takes few refits, and may be wider."""
+        index = max(sum(removal.distance <= distance for removal in self._removals) - 1, 0)
+        while self._refit(index).distance > distance:
+            index -= 1
+        return index
 
     def for_size(self, size: float, bits_per_weight: float) -> int:
         """The last index with enough weights to fill `size` bytes, from which tuning recovers."""
@@ -76,6 +84,6 @@ class Widths:
 
     def _refit(self, index: int) -> _Refit:
         if index not in self._refits:
-            changes = self._pruner.changes(self._removed[index])
+            changes = self._pruner.changes(self._removals[index].units)
             self._refits[index] = _Refit(changes, self._pruner.distance(changes))
         return self._refits[index]

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -64,6 +64,14 @@ class _Ranking:
     orders: list[np.ndarray]
     costs: list[np.ndarray]
     badness: np.ndarray | None
+
+
+class Removal(NamedTuple):
+    """A mask of the units to remove, the parameters left, and the distance to expect."""
+
+    units: np.ndarray
+    parameters: float
+    distance: float
 
 
 class Pruner:
@@ -153,11 +161,15 @@ class Pruner:
         changed = self._calibration.outputs(self._calibration.withheld, list(changes.values()))
         return distance(self._unpruned, changed)
 
-    def removals_keeping(self, shares: np.ndarray) -> tuple[list[np.ndarray], list[float]]:
-        """The units to remove that keep each of `shares` of what can go, and the sizes left."""
-        ranking = self._rank()
+    def removals_keeping(self, shares: np.ndarray) -> list[Removal]:
+        """Those that keep each of `shares` of the parameters that can go."""
+        ranking, removals = self._rank(), []
         steps, sizes = self._allocator.removals_keeping(ranking.costs, shares)
-        return [self._first(ranking, counts) for counts in steps], sizes
+        for counts, size in zip(steps, sizes, strict=True):
+            pairs = zip(ranking.costs, counts, strict=True)
+            error = sum(float(costs[:count].sum()) for costs, count in pairs)
+            removals.append(Removal(self._first(ranking, counts), size, max(error, 0) ** 0.5))
+        return removals
 
     def choose(self, verbose: int, labelled: Batch | None = None) -> Choice:
         """`labelled` rows, if there are any, show how accurate the model is."""

@@ -23,6 +23,9 @@ class Widths(list):
     def narrowest_within(self, distance):
         return 2
 
+    def safely_within(self, distance):
+        return 1
+
     def for_size(self, size, bits_per_weight):
         return 0 if bits_per_weight < 1 else 3
 
@@ -98,10 +101,11 @@ def test_rounding_walks_while_it_gains_and_builds_no_width_twice(parameters, vis
     assert widths.builds == len(visited)
 
 
-def test_a_large_model_leaves_a_width_at_its_first_hopeless_trial(monkeypatch):
+def test_a_large_model_gets_one_safe_width_and_few_trials(monkeypatch):
     search, _, tried = rounding_on_stand_ins(monkeypatch, QualityBudget(), 10**7)
     search.thoroughly()
-    assert [error for index, error in tried if index == 1] == [0.08, 0.32, 0.16]
+    assert [index for index, _ in tried] == [1] * 5
+    assert search.error == pytest.approx(0.08)
 
 
 def test_for_a_size_only_the_file_that_just_fits_is_scored(monkeypatch):
