@@ -5,7 +5,7 @@ change, which is what pruning, rounding and fine-tuning go by. The layers keep t
 a frozen BatchNormalization stays in inference mode.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -23,6 +23,7 @@ class Scope:
     def __init__(self, model: keras.Model, layers: LayerChoice) -> None:
         wanted = chosen(model, as_choice(layers))
         self._left_out = {path for path, layer in _by_path(model) if id(layer) not in wanted}
+        self._is_frozen = not model.trainable
         self._users_weights = {id(weight) for weight in model.weights}
         self._users_layers = {id(layer) for layer in parts(model)}
         # What was trainable and may not change: a layer's path, and its own or a weight's name.
@@ -46,6 +47,9 @@ class Scope:
     def apply(self, twin: keras.Model) -> dict[str, str]:
         """Set the flags of a private copy. Gives why some layers may not change, by path."""
         learned, reasons = _learned_if_unfrozen(twin), {}
+        # `fit` trains nothing of a model that is itself frozen.
+        inside = [*parts(twin)[1:], *twin.weights]
+        _set([(twin, True), *((owner, owner.trainable) for owner in inside)])
         for path, layer in _by_path(twin):
             weights = own_weights(layer)
             if any(id(weight) in self._users_weights for weight in weights):
@@ -57,26 +61,26 @@ class Scope:
                 for owner in (own for own in (*weights, *norms) if own.trainable):
                     self._held.add((path, owner.name))
                     owner.trainable = False
-            elif not layer.trainable:
+            elif not layer.trainable or (layer is twin and self._is_frozen):
                 for weight in weights:
                     weight.trainable = id(weight) in learned
         return reasons
 
     def restore(self, model: keras.Model) -> None:
         """Give a copy the user's flags again, for good."""
-        for owner, trainable in self._users_flags(model):
-            owner.trainable = trainable
+        _set(self._users_flags(model))
 
     def as_given(self, model: keras.Model) -> AbstractContextManager:
         """A copy has the user's flags in this block, so its loss has the user's penalties."""
-        return _flagged(self._users_flags(model))
+        return _flagged(model, self._users_flags(model))
 
     def _users_flags(self, model: keras.Model) -> list[tuple[Any, bool]]:
         flags: list[tuple[Any, bool]] = []
         for path, layer in _by_path(model):
             is_trainable = layer.trainable or (path, layer.name) in self._held
-            if is_trainable != layer.trainable:
-                flags.append((layer, True))
+            if layer is model and self._is_frozen:
+                is_trainable = False
+            flags.append((layer, is_trainable))
             for weight in own_weights(layer):
                 was_trainable = weight.trainable or (path, weight.name) in self._held
                 flags.append((weight, is_trainable and was_trainable))
@@ -89,25 +93,23 @@ def _by_path(model: keras.Model) -> list[tuple[str, keras.Layer]]:
 
 def _learned_if_unfrozen(model: keras.Model) -> set[int]:
     """The ids of the weights that would train with every layer unfrozen: no statistic or table."""
-    with _flagged((layer, True) for layer in parts(model)):
+    with _flagged(model, [(layer, True) for layer in parts(model)]):
         return {id(weight) for weight in model.trainable_weights}
 
 
-@contextmanager
-def _flagged(flags: Iterable[tuple[Any, bool]]) -> Iterator[None]:
-    """Layers or variables have these values of `trainable` until the block ends."""
-    changes = [(owner, flag) for owner, flag in flags if owner.trainable != flag]
-    # A layer's flag reaches all inside it. So outer layers are put back first, and variables last.
-    layers = [
-        part for owner, _ in changes if isinstance(owner, keras.Layer) for part in parts(owner)
-    ]
-    weights = [weight for layer in layers for weight in layer.weights]
-    owners = [*layers, *weights, *(owner for owner, _ in changes)]
-    before = [(owner, owner.trainable) for owner in owners]
-    try:
-        for owner, flag in changes:
+def _set(flags: list[tuple[Any, bool]]) -> None:
+    """A layer's flag reaches all inside it, so outer layers must come first, and variables last."""
+    for owner, flag in flags:
+        if owner.trainable != flag:
             owner.trainable = flag
+
+
+@contextmanager
+def _flagged(model: keras.Model, flags: list[tuple[Any, bool]]) -> Iterator[None]:
+    """Some layers or variables of `model` have these values of `trainable` until the block ends."""
+    before = [(owner, owner.trainable) for owner in (*parts(model), *model.weights)]
+    try:
+        _set(flags)
         yield
     finally:
-        for owner, flag in sorted(before, key=lambda pair: not isinstance(pair[0], keras.Layer)):
-            owner.trainable = flag
+        _set(before)

@@ -104,3 +104,11 @@ def test_the_bar_shows_the_share_of_the_expected_time(monkeypatch):
     progress.finished("epoch")  # 8 of 22 s.
     progress.close()
     assert shown == [20, 36, 100]
+
+
+def test_a_model_that_is_frozen_as_a_whole_is_fine_tuned_too():
+    model = trained(epochs=0)
+    model.trainable = False
+    result = compress(model, max_bytes=600, epochs=3, learning_rate=0.02, monitor="loss")
+    assert result.score < 0.8 * result.baseline
+    assert not any(own.trainable for own in (result.model, *result.model.weights))
