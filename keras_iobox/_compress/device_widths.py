@@ -56,7 +56,7 @@ class RankedUnits(Pruner):
     """A model's groups, each with its units in the order in which least squares removes them."""
 
     def __init__(self, model: keras.Model, data: Any) -> None:
-        super().__init__(model, data, Recipe(None, Budget(0.0), None, True, 0))
+        super().__init__(model, data, Recipe(None, Budget(0.0), None, True, 0, spares_frozen=True))
         self._ranking = self._rank()
         self.widths = np.array([len(costs) for costs in self._ranking.costs])
 

@@ -47,7 +47,7 @@ class Widths:
         self._refits = {0: _Refit({}, 0.0)}
         self._removals: list[Removal] = []
         self._parameters = [float(model.count_params())]
-        recipe = Recipe(None, Budget(of="parameters"), None, True, 0)
+        recipe = Recipe(None, Budget(of="parameters"), None, True, 0, spares_frozen=True)
         try:
             self._pruner = Pruner(model, data, recipe)
         except NothingToPrune:

@@ -12,9 +12,14 @@ class NothingToPrune(ValueError):
     pass
 
 
-def eligible_groups(units: Units, layers: LayerChoice) -> tuple[list[Group], dict[str, str]]:
+def eligible_groups(
+    units: Units, layers: LayerChoice, spares_frozen: bool = False
+) -> tuple[list[Group], dict[str, str]]:
     """The groups to prune, and why each other chosen layer keeps its width."""
     wanted = chosen(units.model, layers)
+    if spares_frozen:
+        makers = (producer.layer for producer in units.producers)
+        wanted -= {id(own) for own in makers if not any(w.trainable for w in own.weights)}
     reasons, groups = dict(units.pinned), []
     for group in units.groups:
         left_out = [units.path(p) for p in group.producers if id(p.layer) not in wanted]

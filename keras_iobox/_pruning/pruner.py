@@ -34,7 +34,8 @@ from keras_iobox._pruning.tolerance import allowed_distance
 class Recipe:
     """What to prune and how. A `method` of None is greedy least squares.
 
-    With `data_is_raw`, a KerasHub task's data has yet to pass through its preprocessor.
+    With `data_is_raw`, a KerasHub task's data has yet to pass through its preprocessor. With
+    `spares_frozen`, a layer with no trainable weight keeps its own units.
     """
 
     method: Badness | Genetic | None
@@ -43,6 +44,7 @@ class Recipe:
     refit: bool
     seed: int | None
     data_is_raw: bool = False
+    spares_frozen: bool = False
 
 
 @dataclass
@@ -89,7 +91,7 @@ class Pruner:
         if needs_data:
             self.units = Units(model)
         pin_what_fails(self.units)
-        self.groups, self.skipped = eligible_groups(self.units, recipe.layers)
+        self.groups, self.skipped = eligible_groups(self.units, recipe.layers, recipe.spares_frozen)
         self._calibration = read_data()
         self._batches = self._calibration.batches
         # Only a refit can make a branch the same constant in training and in inference.

@@ -69,7 +69,7 @@ def test_no_labels_no_training_and_layers_that_are_left_out_stay():
     before = predict(model, X)
     moved = np.sqrt(np.mean((predict(result.model, X) - before) ** 2) / before.var(axis=0).mean())
     assert 0.03 < moved < 0.13
-    assert np.isin(kernel(result.model, "first"), kernel(model, "first")).all()
+    assert np.array_equal(kernel(result.model, "first"), kernel(model, "first"))
     assert "fine-tuned" not in set(result.trials["method"])
 
 
