@@ -10,6 +10,8 @@ from keras import layers
 
 import keras_iobox as iobox
 
+pytestmark = pytest.mark.slow
+
 
 def reopened(model, path):
     iobox.save_compact(model, path)
@@ -141,8 +143,6 @@ def test_a_quantized_or_lora_model_is_refused_but_saved_right(change, tmp_path):
 def test_a_model_that_tfmot_clustered_keeps_its_values(tmp_path):
     script = """
 import numpy as np, tensorflow_model_optimization as tfmot, tf_keras as keras
-
-pytestmark = pytest.mark.slow
 model = keras.Sequential([keras.layers.Dense(40, "relu", input_shape=(30,)), keras.layers.Dense(2)])
 model = tfmot.clustering.keras.strip_clustering(tfmot.clustering.keras.cluster_weights(model, 8))
 model.save("old.h5")
