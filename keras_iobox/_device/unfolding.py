@@ -10,10 +10,11 @@ import numpy as np
 from keras import layers
 
 from keras_iobox._data import to_numpy
-from keras_iobox._graph.copying import copy_state, copy_variable, copying, fresh_layer, unfilled
+from keras_iobox._graph.copying import copy_state, copy_variable, copying, fresh_layer
 from keras_iobox._graph.geometry import channel_axis
 from keras_iobox._graph.graph import Entry, Graph, Step, Value
 from keras_iobox._graph.layers import own_weights, unsupported
+from keras_iobox._keras_internals.copies import zeros_for_random_weights
 from keras_iobox._keras_internals.layers import comes_with_keras, has_mask, op_name, op_setting
 
 WEIGHTED = (
@@ -304,7 +305,7 @@ def _without_name(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _build_from(layer: Any, shape: tuple, kernel: keras.Variable) -> None:
-    with keras.name_scope(layer.name), unfilled(layer):
+    with keras.name_scope(layer.name), zeros_for_random_weights():
         layer.build(shape)
     layer.bias.assign(np.zeros(layer.bias.shape, "float32"))
     copy_variable(kernel, layer.kernel)

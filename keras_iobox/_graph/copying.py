@@ -72,7 +72,10 @@ def _before_quantizing(model: keras.Model) -> AbstractContextManager:
 
 @contextmanager
 def copying(model: keras.Model) -> Iterator[None]:
-    """The scope for `fresh_layer` and `built_layer`. Layers that are shared stay shared."""
+    """The scope for `fresh_layer` and `built_layer`. Layers that are shared stay shared.
+
+    Weights that would be random start as zeros.
+    """
     layers = parts(model)
     models = [layer for layer in layers if isinstance(layer, keras.Model)]
     # A KerasHub task's preprocessor has no weights, and its config has no vocabulary: it is shared.
@@ -84,6 +87,7 @@ def copying(model: keras.Model) -> Iterator[None]:
             together(map(_before_quantizing, models)),
             loadable_configs(model),
             one_copy_each([*layers, *preprocessors]),
+            zeros_for_random_weights(),
         ):
             for preprocessor in preprocessors:
                 remember_copy(preprocessor, preprocessor)
@@ -120,30 +124,22 @@ def _with_fresh_layers(value: Any) -> Any:
     return [_with_fresh_layers(item) for item in value]
 
 
-def unfilled(twin: Any) -> AbstractContextManager:
-    """The scope in which to build a copy, whose first weights `copy_state` would overwrite.
-
-    Drawing them takes time, the more so on JAX, which compiles the draw for each new shape.
-    """
-    return zeros_for_random_weights(parts(twin) if isinstance(twin, keras.Layer) else [])
-
-
 def built_layer(layer: keras.Layer) -> keras.Layer:
     """The one copy of `layer`, built for the same inputs."""
     twin = fresh_layer(layer)
-    with unfilled(twin):
-        build_all(twin, layer.get_build_config())
+    build_all(twin, layer.get_build_config())
     return twin
 
 
 def copy_state(
     layer: keras.Layer,
     twin: keras.Layer,
-    read: Callable[[keras.Variable], np.ndarray] = to_numpy,
+    read: Callable[[keras.Variable], np.ndarray | None] = lambda variable: None,
     narrow: Callable[[keras.Variable, np.ndarray], np.ndarray] = lambda variable, values: values,
 ) -> None:
     """Give `twin` what a config does not hold: weights, plan, flags, adapters, seeds and assets.
 
+    `read` gives a variable's values, or None if they are copied as they are.
     `narrow` takes the removed units out of an array that has the shape of a variable of `layer`.
     """
     for old, new in _pairs(parts(layer), parts(twin), layer):
@@ -175,12 +171,12 @@ def copy_state(
 def copy_variable(
     source: keras.Variable,
     target: keras.Variable,
-    values: np.ndarray | None = None,
+    values: Any = None,
     narrow: Narrow = lambda values: values,
 ) -> None:
     """Give `target` the `values`, by default those of `source`, and the settings of `source`."""
-    values = narrow(to_numpy(source) if values is None else values)
-    if values.shape != tuple(target.shape):
+    values = keras.ops.copy(source.value) if values is None else narrow(values)
+    if tuple(values.shape) != tuple(target.shape):
         raise ValueError(
             f"The weight {source.path} cannot be copied: its values have the shape {values.shape}, "
             f"and the layer made again from its config needs {tuple(target.shape)}. Have "

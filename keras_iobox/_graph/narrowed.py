@@ -152,7 +152,7 @@ def _build_again(layer: keras.Layer, change: Config) -> None:
         config.pop(_KEY, None)
         other = original_class(layer).from_config(config)
     other.name = layer.name
-    with zeros_for_random_weights(parts(other)), in_place_of(layer, other):
+    with zeros_for_random_weights(), in_place_of(layer, other):
         other.build_from_config(change["build_config"])
     become(layer, other)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_iobox._data import to_numpy
 from keras_iobox._graph.branches import plus_constant
-from keras_iobox._graph.copying import built_layer, copy_state, copying, fresh_layer, unfilled
+from keras_iobox._graph.copying import built_layer, copy_state, copying, fresh_layer
 from keras_iobox._graph.graph import Step, Value, entering, is_plain_graph
 from keras_iobox._graph.layers import parts
 from keras_iobox._graph.narrowed import addresses, narrow
@@ -123,9 +123,7 @@ class Surgeon:
             )
         if id(operation) not in self._twins:
             self._twins[id(operation)] = operation, self._twin(operation, args, kwargs)
-        twin = self._twins[id(operation)][1]
-        with unfilled(twin):
-            return twin(*args, **kwargs)
+        return self._twins[id(operation)][1](*args, **kwargs)
 
     def _twin(self, operation: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if (function := as_function(operation)) is not None:
@@ -199,11 +197,15 @@ class Surgeon:
                 shape[axis] = int(self._kept(slots).sum())
         return shape
 
-    def _shifted(self, variable: keras.Variable) -> np.ndarray:
-        values = to_numpy(variable)
-        if id(variable) not in self._shifts:
-            return values
-        return (values + self._shifts[id(variable)]).astype(values.dtype)
+    def _shifted(self, variable: keras.Variable) -> np.ndarray | None:
+        """None if the copy gets the values as they are, which spares a trip to the host."""
+        if id(variable) in self._shifts:
+            values = to_numpy(variable)
+            return (values + self._shifts[id(variable)]).astype(values.dtype)
+        carried = self._units.dependencies.carried
+        axes = (carried.get((id(variable), axis)) for axis in range(variable.ndim))
+        is_whole = all(self._kept(own.slots).all() for own in axes if own)
+        return None if is_whole else to_numpy(variable)
 
     def _narrowed(self, variable: keras.Variable, values: np.ndarray) -> np.ndarray:
         for axis in range(variable.ndim):

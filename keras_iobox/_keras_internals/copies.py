@@ -4,11 +4,13 @@ import copy
 import functools
 import inspect
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import keras
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from keras_iobox._keras_internals.layers import comes_with_keras, original_class, replaced
 
@@ -64,25 +66,37 @@ def clonable(model: keras.Model) -> keras.Model:
 
 
 @contextmanager
-def zeros_for_random_weights(layers: Iterable[keras.Layer]) -> Iterator[None]:
-    """Have these layers build with zeros where they would draw random values."""
+def zeros_for_random_weights() -> Iterator[None]:
+    """Have this thread's layers build with zeros where they would draw random values.
 
-    def add_weight(original: Any, *args: Any, **kwargs: Any) -> keras.Variable:
+    It is for copies, whose first weights are overwritten. Drawing them takes time, the more so on
+    JAX, which compiles the draw for each new shape. A block makes its layers out of our sight, so
+    the method is replaced for all of them.
+    """
+    usual, threads = keras.Layer.add_weight, {threading.get_ident()}
+    shared_zeros = functools.cache(keras.ops.zeros)
+
+    def zeros(shape: Any, dtype: Any = None) -> Any:
+        """TensorFlow's variables share a tensor until they change. One of a trace must not last."""
+        can_share = keras.backend.backend() == "tensorflow" and not in_stateless_scope()
+        return (shared_zeros if can_share and threads else keras.ops.zeros)(tuple(shape), dtype)
+
+    def add_weight(layer: keras.Layer, *args: Any, **kwargs: Any) -> keras.Variable:
+        if threading.get_ident() not in threads:
+            return usual(layer, *args, **kwargs)
         kwargs |= zip(("shape", "initializer", "dtype"), args, strict=False)
         initializer = keras.initializers.get(kwargs.get("initializer") or "glorot_uniform")
         if hasattr(initializer, "seed"):
-            kwargs["initializer"] = "zeros"
-        return original(**kwargs)
+            kwargs["initializer"] = zeros
+        return usual(layer, **kwargs)
 
-    with ExitStack() as stack:
-        for layer in layers:
-            patch = functools.partial(add_weight, layer.add_weight)
-            stack.enter_context(replaced(layer, "add_weight", patch))
-            # Attention makes its sublayers only as it builds, and hands them this.
-            if type(layer) is keras.layers.MultiHeadAttention:
-                zeros = keras.initializers.Zeros()
-                stack.enter_context(replaced(layer, "_kernel_initializer", zeros))
+    keras.Layer.add_weight = add_weight
+    try:
         yield
+    finally:
+        shared_zeros.cache_clear()
+        threads.clear()  # Another thread's scope may yet put this function back.
+        keras.Layer.add_weight = usual
 
 
 def copy_seeds(layer: keras.Layer, twin: keras.Layer) -> None:

@@ -151,7 +151,7 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
 
 
 def untrack(layer: keras.Layer, variable: keras.Variable) -> None:
-    """Take a weight off a layer that is not built yet."""
+    """Take a weight off a layer's lists of them."""
     layer._untrack_variable(variable)
 
 

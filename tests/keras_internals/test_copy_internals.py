@@ -6,7 +6,6 @@ import pytest
 from helpers import KERAS, array, mlp
 from keras import layers
 
-from keras_iobox._graph.layers import parts
 from keras_iobox._keras_internals import copies
 
 
@@ -71,7 +70,7 @@ def test_a_functional_subclass_can_be_cloned():
 def test_nothing_is_drawn_and_the_config_stays(layer, non_zeros):
     layer, shape = layer(), (None, 3, 4)
     initializer = layer.get_config().get("kernel_initializer")
-    with copies.zeros_for_random_weights(parts(layer)):
+    with copies.zeros_for_random_weights():
         layer.build(*[shape] * (2 if isinstance(layer, layers.MultiHeadAttention) else 1))
     assert layer.weights
     assert sum(map(np.count_nonzero, layer.get_weights())) == non_zeros
