@@ -1,9 +1,7 @@
 """Trying a removal that touches some class's own code, and keeping the widths that it needs."""
 
 import functools
-import gc
 import json
-import math
 import warnings
 from collections import defaultdict
 from typing import Any
@@ -22,6 +20,7 @@ from keras_iobox._graph.equivalence import (
 )
 from keras_iobox._graph.geometry import as_rows
 from keras_iobox._graph.layers import walk
+from keras_iobox._graph.memory import free_memory
 from keras_iobox._graph.probes import inference, on_input, record
 from keras_iobox._graph.running import all_time_steps_at_once
 from keras_iobox._graph.surgeon import Surgeon
@@ -31,7 +30,6 @@ from keras_iobox._keras_internals.rebuilding import build_all
 
 _TRIED_EVERY = 3  # Code that halves a width would still run without every second unit.
 _MOST_ERROR_CHARACTERS = 160
-_WEIGHTS_WORTH_COLLECTING = 10**7  # A collection takes some tenths of a second.
 
 
 def pin_what_fails(units: Units, removed: np.ndarray | None = None) -> dict[str, str]:
@@ -51,7 +49,7 @@ def pin_what_fails(units: Units, removed: np.ndarray | None = None) -> dict[str,
         for group in groups:
             alive[group.units] = ~removed[group.units]
         problem = None if alive.all() else _problem_with(units, alive)
-        _free_copies(units.model)
+        free_memory(units.model)
         if problem and len(kinds) > 1:
             attempt(kinds[: len(kinds) // 2])
             attempt(kinds[len(kinds) // 2 :])
@@ -107,7 +105,6 @@ def tried_copy(
         return None, f"a narrower copy fails with {_summary(error)}"
     if problem:
         return None, f"in a narrower copy, {problem}"
-    _free_copies(model)
     if (problem := _why_not_loaded(twin)) and not _why_not_loaded(model):
         return None, f"a narrower copy would not load again: {problem}"
     return twin, None
@@ -157,12 +154,6 @@ def _why_not_loaded(model: keras.Model) -> str | None:
         return _summary(error)
     saved, built = (sorted(tuple(w.shape) for w in m.weights) for m in (model, loaded))
     return None if saved == built else "its config gives weights of other shapes"
-
-
-def _free_copies(model: keras.Model) -> None:
-    """Layers refer to each other, so only the collector frees their weights."""
-    if sum(math.prod(weight.shape) for weight in model.weights) > _WEIGHTS_WORTH_COLLECTING:
-        gc.collect()
 
 
 def _summary(error: BaseException) -> str:

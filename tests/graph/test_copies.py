@@ -1,4 +1,8 @@
+import gc
+import weakref
+
 import architectures as zoo
+import custom_blocks
 import keras
 import numpy as np
 import pytest
@@ -138,3 +142,13 @@ def test_a_copy_draws_no_random_weights(build, monkeypatch):
     for initializer in ("GlorotUniform", "Orthogonal", "RandomUniform"):
         monkeypatch.setattr(getattr(keras.initializers, initializer), "__call__", None)
     assert_same_weights(whole_copy(model).get_weights(), model.get_weights())
+
+
+def test_a_copy_is_freed_once_it_is_dropped():
+    model = custom_blocks.text_model()
+    tokens = np.random.default_rng(0).integers(20, size=(32, 5))
+    copies = [whole_copy(model), iobox.prune_units(model, tokens, fraction=0.5, verbose=0)]
+    weights = [weakref.ref(weight) for copy in copies for weight in copy.weights]
+    copies.clear()
+    gc.collect()
+    assert not any(weight() is not None for weight in weights)
