@@ -98,22 +98,59 @@ def gradient(function: Callable[[list[Any]], Any], at: list[Any]) -> list[np.nda
     return [to_numpy(tensor) for tensor in found]
 
 
-def gradients(
-    taps: Sequence[Tap], recorded: list[list[Any]], objective: Callable[[], Any]
-) -> list[list[np.ndarray]]:
-    """The gradient of `objective()` at each tensor that `record` found for the same taps."""
+def values_and_gradients(
+    taps: Sequence[Tap], objective: Callable[[], Any]
+) -> tuple[list[list[Any]], list[list[Any]]]:
+    """The tensors that pass each tap, call by call, and the gradient of `objective()` at each."""
+    if keras.backend.backend() == "jax":
+        return _by_nudging(taps, objective)
+    seen: list[list[Any]] = [[] for _ in taps]
+
+    def run(watched: Callable[[Any], Any]) -> Any:
+        def keep(into: list[Any], tensor: Any) -> Any:
+            into.append(watched(tensor))
+            return into[-1]
+
+        probes = (tap(functools.partial(keep, into)) for tap, into in zip(taps, seen, strict=True))
+        with keras.StatelessScope(), together(probes):
+            return objective()
+
+    # Each tap passes on a tensor of its own, since other layers may read the one that it gets.
+    if keras.backend.backend() == "torch":
+        import torch
+
+        with torch.enable_grad():
+            total = run(lambda tensor: tensor.clone().requires_grad_())
+            found = torch.autograd.grad(total, keras.tree.flatten(seen), materialize_grads=True)
+    else:
+        import tensorflow as tf
+
+        def watched(tensor: Any) -> Any:
+            tape.watch(own := tf.identity(tensor))
+            return own
+
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            total = run(watched)
+        sparse = tape.gradient(total, keras.tree.flatten(seen), unconnected_gradients="zero")
+        found = [tf.convert_to_tensor(tensor) for tensor in sparse]
+    return seen, keras.tree.pack_sequence_as(seen, found)
+
+
+def _by_nudging(taps: Sequence[Tap], objective: Callable[[], Any]) -> tuple[list, list]:
+    """JAX takes gradients only at a function's arguments, so each tap adds one that is zero."""
 
     def nudge(nudges: Iterator[Any], tensor: Any) -> Any:
         return tensor + keras.ops.cast(next(nudges), tensor.dtype)
 
     def nudged(nudges: list[Any]) -> Any:
-        pairs = zip(taps, keras.tree.pack_sequence_as(recorded, nudges), strict=True)
+        pairs = zip(taps, keras.tree.pack_sequence_as(seen, nudges), strict=True)
         with together(tap(functools.partial(nudge, iter(own))) for tap, own in pairs):
             return objective()
 
-    zeros = [keras.ops.zeros(tuple(t.shape), "float32") for own in recorded for t in own]
     with keras.StatelessScope():
-        return keras.tree.pack_sequence_as(recorded, gradient(nudged, zeros))
+        seen = record(taps, objective)
+        zeros = [keras.ops.zeros(tuple(t.shape), "float32") for own in seen for t in own]
+        return seen, keras.tree.pack_sequence_as(seen, gradient(nudged, zeros))
 
 
 def weight_gradients(

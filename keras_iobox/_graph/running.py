@@ -12,8 +12,8 @@ import keras
 
 from keras_iobox._graph.graph import Graph, Step, Value
 from keras_iobox._graph.layers import parts
-from keras_iobox._graph.probes import inference, on_input, together
-from keras_iobox._keras_internals.layers import as_function, on_call, on_graph_run
+from keras_iobox._graph.probes import inference, on_input, on_output, together
+from keras_iobox._keras_internals.layers import as_function, on_call, on_graph_run, replaced
 
 # A layer that is about to run, and its input.
 Stop = tuple[keras.Layer, Any]
@@ -86,12 +86,31 @@ def all_time_steps_at_once(model: keras.Model) -> AbstractContextManager:
     return together(on_call(w, functools.partial(at_once, w.layer)) for w in wrappers)
 
 
+def dense_on_rows(model: keras.Model) -> AbstractContextManager:
+    """Have each Dense multiply one table of rows.
+
+    Given sequences, TensorFlow's tape computes a gradient of the kernel for each, wanted or not.
+    """
+
+    def on_rows(call: Any, inputs: Any, **options: Any) -> Any:
+        if len(inputs.shape) <= 2 or None in tuple(inputs.shape):
+            return call(inputs, **options)
+        outputs = call(keras.ops.reshape(inputs, (-1, inputs.shape[-1])), **options)
+        return keras.ops.reshape(outputs, (*inputs.shape[:-1], outputs.shape[-1]))
+
+    def flattened(layer: keras.layers.Dense) -> AbstractContextManager:
+        activated = on_output(layer, layer.activation)  # The activation may need all axes.
+        return together([replaced(layer, "activation", None), on_call(layer, on_rows), activated])
+
+    return together(flattened(own) for own in parts(model) if type(own) is keras.layers.Dense)
+
+
 class Call(NamedTuple):
     """A layer that is about to run.
 
     Attributes:
         inputs: For each batch, its number, and the layer's input without and with the changes.
-            The passes advance as this is read, which must be to its end.
+            The passes advance as this is read. Those that are not read catch up later.
     """
 
     layer: keras.Layer

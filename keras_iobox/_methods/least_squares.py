@@ -20,6 +20,8 @@ RIDGE, _CHOICE_RIDGE = 0.01, 0.001
 _TINY = 1e-12  # In place of a ridge of zero, when no unit ever varies.
 # A wide layer chooses among an eighth of its units, or this many, which are cheap to update.
 _SHORTLIST = 64
+# Dropped units stay in the matrices until only this share is left, since taking them out is slow.
+_SHARE_LEFT = 0.7
 _CHUNK_NUMBERS = 2**18  # Of the blocks solved in one call, so that they stay in a CPU's cache.
 
 
@@ -62,45 +64,65 @@ class InputStatistics(NamedTuple):
 
     def of(self, units: np.ndarray) -> "InputStatistics":
         own = self.channels(units)
-        blocks = (matrix.take(own, 0).take(own, 1) for matrix in (self.precision, self.sensitivity))
+        blocks = (matrix[np.ix_(own, own)] for matrix in (self.precision, self.sensitivity))
         return InputStatistics(next(blocks), next(blocks), self.span)
 
 
 def input_statistics(
     second_moment: np.ndarray, sensitivity: np.ndarray, rebuilt: bool, span: int = 1
 ) -> InputStatistics:
-    """With `rebuilt=False` no unit stands in for another, so each costs its own energy."""
-    unit = np.arange(len(second_moment)) // span
-    moment = second_moment if rebuilt else second_moment * (unit == unit[:, None])
-    ridge = _CHOICE_RIDGE * np.trace(moment) / len(moment) or _TINY
-    return InputStatistics(np.linalg.inv(moment + ridge * np.eye(len(moment))), sensitivity, span)
+    """With `rebuilt=False` no unit stands in for another, so each costs its own energy.
 
-
-def _without(reader: InputStatistics, dropped: np.ndarray, rest: np.ndarray) -> InputStatistics:
-    """The statistics of the `rest` K once they have taken over the work of the `dropped` R.
-
-    With A = inverse(P[R, R]) @ P[R, K]:
-
-        P' = P[K, K] - P[K, R] A
-        S' = S[K, K] - A' S[R, K] - S[K, R] A + A' S[R, R] A
+    `second_moment` is overwritten.
     """
-    cross = np.ix_(reader.channels(dropped), reader.channels(rest))
-    lost, (precision, sensitivity, span) = reader.of(dropped), reader.of(rest)
-    shares = np.linalg.solve(lost.precision, reader.precision[cross])
-    half = reader.sensitivity[cross] - lost.sensitivity @ shares / 2
-    precision -= reader.precision[cross].T @ shares
-    sensitivity -= np.vstack([shares, half]).T @ np.vstack([half, shares])
-    return InputStatistics(precision, sensitivity, span)
+    from scipy.linalg import lapack
+
+    unit = np.arange(len(second_moment)) // span
+    moment = second_moment.astype(float, copy=False)
+    if not rebuilt:
+        moment *= unit == unit[:, None]
+    moment[np.diag_indices_from(moment)] += _CHOICE_RIDGE * moment.diagonal().mean() or _TINY
+    factor, has_failed = lapack.dpotrf(moment.T)
+    if has_failed:  # Rounding has left it short of positive definite.
+        return InputStatistics(np.linalg.inv(moment), sensitivity, span)
+    return InputStatistics(symmetric(lapack.dpotri(factor, overwrite_c=True)[0]), sensitivity, span)
 
 
-def _single_costs(statistics: Sequence[InputStatistics]) -> np.ndarray:
-    """residual({i}) for each unit i, summed over the readers. With one channel it is S / P."""
-    costs = np.zeros(statistics[0].units)
+def symmetric(triangle: np.ndarray) -> np.ndarray:
+    """The symmetric matrix, from one that is zero on one side of its diagonal."""
+    whole = np.add(triangle, triangle.T, order="C")
+    np.fill_diagonal(whole, triangle.diagonal())
+    return whole
+
+
+def _drop(reader: InputStatistics, dropped: np.ndarray) -> None:
+    """In place: the other units take over the work of the `dropped` R, whose entries become zero.
+
+    With A = inverse(P[R, R]) @ P[R, :]:
+
+        P -= P[:, R] A
+        S -= A' S[R, :] + S[:, R] A - A' S[R, R] A
+    """
+    from scipy.linalg import get_blas_funcs
+
+    own, (precision, sensitivity, _) = reader.channels(dropped), reader
+    rows, slopes = precision[own], sensitivity[own]
+    shares = np.linalg.inv(rows[:, own]) @ rows
+    half = slopes - slopes[:, own] @ shares / 2
+    multiply_add = get_blas_funcs("gemm", [precision])
+    updates = (precision, rows, shares), (sensitivity, shares, half), (sensitivity, half, shares)
+    for matrix, left, right in updates:
+        multiply_add(-1, right.T, left.T, 1, matrix.T, trans_b=True, overwrite_c=True)
+
+
+def _single_costs(statistics: Sequence[InputStatistics], units: np.ndarray) -> np.ndarray:
+    """residual({i}) for each of `units`, summed over the readers. With one channel it is S / P."""
+    costs = np.zeros(len(units))
     for reader in statistics:
         if reader.span == 1:
-            costs += np.diag(reader.sensitivity) / np.diag(reader.precision)
+            costs += reader.sensitivity.diagonal()[units] / reader.precision.diagonal()[units]
         else:
-            costs += _residuals_of(reader, np.arange(reader.units)[:, None])
+            costs += _residuals_of(reader, units[:, None])
     return costs
 
 
@@ -112,31 +134,50 @@ def _residuals_of(reader: InputStatistics, dropped: np.ndarray) -> np.ndarray:
     return np.trace(solved, axis1=1, axis2=2)
 
 
-def greedy_order(statistics: Sequence[InputStatistics]) -> np.ndarray:
-    """All units, each the cheapest to drop once those before it are gone.
+def greedy_order(statistics: Sequence[InputStatistics]) -> tuple[np.ndarray, np.ndarray]:
+    """All units, each the cheapest to drop once those before it are gone; and `costs_along` them.
+
+    The ridge bounds how far an entry of P can shrink, so that float32 does for wide layers.
+    """
+    dtype = np.float32 if statistics[0].units > _SHORTLIST else float
+    copies = [
+        InputStatistics(precision.astype(dtype, "C"), sensitivity.astype(dtype, "C"), span)
+        for precision, sensitivity, span in statistics
+    ]
+    order, costs = _drop_cheapest(copies, statistics[0].units)
+    return order, np.maximum(costs, 0)
+
+
+def _drop_cheapest(statistics: list[InputStatistics], count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first `count` units and their costs. It uses up `statistics`.
 
     Wide layers choose a batch at a time from a shortlist of the cheapest, so that the large
     matrices are updated once a batch.
     """
-
-    def choose(statistics: Sequence[InputStatistics], count: int) -> np.ndarray:
-        units = np.arange(statistics[0].units)
-        order: list[int] = []
-        while len(order) < count:
-            cheapest = np.argsort(_single_costs(statistics), kind="stable")
-            dropped = cheapest[:1]
-            if len(units) > _SHORTLIST:
-                shortlist = cheapest[: max(_SHORTLIST, len(units) // 8)]
-                # A batch is at most an eighth of the units, so the costs are not far out of date.
-                batch = len(shortlist) // (2 if len(units) > 8 * _SHORTLIST else 8)
-                dropped = shortlist[choose([reader.of(shortlist) for reader in statistics], batch)]
-            rest = np.setdiff1d(np.arange(len(units)), dropped)
-            statistics = [_without(reader, dropped, rest) for reader in statistics]
-            order.extend(units[dropped])
-            units = units[rest]
-        return np.array(order[:count])
-
-    return choose(statistics, statistics[0].units)
+    units = np.arange(statistics[0].units)
+    is_left = np.ones(len(units), bool)
+    order: list[int] = []
+    costs: list[float] = []
+    while len(order) < count:
+        left = np.flatnonzero(is_left)
+        if _SHORTLIST < len(left) < _SHARE_LEFT * len(units):
+            statistics[:] = [reader.of(left) for reader in statistics]
+            units, is_left, left = units[left], is_left[left], np.arange(len(left))
+        single = _single_costs(statistics, left)
+        cheapest = np.argsort(single, kind="stable")
+        dropped, own = left[cheapest[:1]], single[cheapest[:1]]
+        if len(left) > _SHORTLIST:
+            shortlist = left[cheapest[: max(_SHORTLIST, len(left) // 8)]]
+            # A batch is at most an eighth of the units, so the costs are not far out of date.
+            batch = len(shortlist) // (2 if len(left) > 8 * _SHORTLIST else 8)
+            chosen, own = _drop_cheapest([reader.of(shortlist) for reader in statistics], batch)
+            dropped = shortlist[chosen]
+        for reader in statistics:
+            _drop(reader, dropped)
+        is_left[dropped] = False
+        order.extend(units[dropped])
+        costs.extend(own)
+    return np.array(order[:count]), np.array(costs[:count])
 
 
 def costs_along(statistics: Sequence[InputStatistics], order: np.ndarray) -> np.ndarray:
@@ -182,19 +223,20 @@ def refit(
     Minimises |inputs @ kernel + bias - errors|^2 + ridge * |kernel|^2, for inputs of shape
     (rows, width) and errors of shape (rows, outputs). `allowed` projects orthogonally on the
     kernels that may be used, such as those with given zeros. `row_weights` multiply each row's
-    squared error.
+    squared error. `inputs` and `errors` are overwritten, since they are large.
     """
     rows, width = inputs.shape
     weights = np.ones(rows) if row_weights is None else row_weights / row_weights.mean()
     weights = weights.astype(inputs.dtype)
     mean, mean_error = weights @ inputs / rows, weights @ errors / rows
-    design = inputs - mean
+    design, roots = inputs, np.sqrt(weights)[:, None]
+    design -= mean
     if row_weights is not None:
-        design *= np.sqrt(weights)[:, None]
-        errors = errors * np.sqrt(weights)[:, None]
+        design *= roots
+        errors *= roots
     ridge = RIDGE * float(np.vdot(design, design)) / max(width, 1) or _TINY
     if not intercept:
-        np.multiply(inputs, np.sqrt(weights)[:, None], out=design)
+        design += mean if row_weights is None else roots * mean
         # Keeps float32 well conditioned when the means dwarf the variances.
         ridge += 1e-6 * rows * float(mean @ mean)
     if not width:

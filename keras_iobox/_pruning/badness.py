@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_iobox._data import Batch, to_tensors
+from keras_iobox._data import Batch, to_numpy, to_tensors
 from keras_iobox._graph.geometry import as_rows
 from keras_iobox._graph.graph import Boundary
-from keras_iobox._graph.probes import gradients, inference, record
+from keras_iobox._graph.probes import record, values_and_gradients
 from keras_iobox._graph.units import Group, Units
 from keras_iobox._keras_internals.layers import on_preactivation
 from keras_iobox._methods.badness import badness, paper_output_error
@@ -24,12 +24,10 @@ def measure_badness(
     taps = [producer.tap for producer in producers]
     totals = np.zeros(units.count)
     for batch in batches:
-        with inference():
-            seen = record(taps, functools.partial(units.model, to_tensors(batch.x)))
-        errors = gradients(taps, seen, functools.partial(objective, units, batch, error))
+        _, errors = values_and_gradients(taps, functools.partial(objective, units, batch, error))
         for producer, calls in zip(producers, errors, strict=True):
             channels = units.of[producer.slots].repeat(producer.span)
-            for found in calls:
+            for found in map(to_numpy, calls):
                 np.add.at(totals, channels, badness(as_rows(found, producer.axis, len(channels))))
     return totals
 

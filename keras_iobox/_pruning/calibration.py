@@ -29,6 +29,7 @@ from keras_iobox._graph.probes import inference, largest_activation, together
 from keras_iobox._graph.running import sparing_memory
 from keras_iobox._keras_internals.layers import on_call
 from keras_iobox._methods.grids import rms
+from keras_iobox._pruning import padding
 
 _MOST_ROWS = 4096  # Several times the inputs of a wide layer, which is what a refit needs.
 _FEWEST_ROWS = 16  # Below this, a variance says next to nothing.
@@ -39,6 +40,9 @@ _REFERENCE_BATCHES = 8  # Enough for the outputs' range and spread.
 # Numbers in the model's largest activation: 400 MB over the whole sample, 32 MB over one batch.
 _SAMPLE_NUMBERS = 10**8
 _BATCH_NUMBERS = 2**23
+# Of that, for real tokens. Each is a row of its own to every kernel, so fewer do.
+_TEXT_SHARE = 1 / 4
+_ROUNDING_ERROR = 1e-3
 
 
 class Limits(NamedTuple):
@@ -92,7 +96,8 @@ def blaming(name: str, model: keras.Model) -> Iterator[None]:
 class Calibration:
     """`batches` to choose and refit on, and with `withhold` a quarter of the rows `withheld`.
 
-    With `raw`, a KerasHub task's preprocessor is applied to the data first.
+    With `raw`, a KerasHub task's preprocessor is applied to the data first. With `trim`, its
+    batches lose their labels, and the padding that the model proves to ignore.
 
     Attributes:
         gaps: A row for each column of the data, labels too, that holds NaN or infinite values.
@@ -106,12 +111,18 @@ class Calibration:
         rng: np.random.Generator,
         name: str = "data",
         raw: bool = False,
+        trim: bool = False,
     ) -> None:
         self._model = model
         with blaming(name, model):
             batches, finite = _preprocessed(model, data) if raw else stream(data)
             first = next(batches)
             self.limits = measure_limits(model, first)
+        trim = trim and not self.limits.exact and self._ignores_padding(first)
+        if trim:
+            real_share = padding.lengths(first).mean() / first.x[padding.MASK].shape[1]
+            rows = int(self.limits.rows * _TEXT_SHARE / real_share)
+            self.limits = self.limits._replace(rows=np.clip(rows, 2 * _FEWEST_ROWS, _MOST_ROWS))
         self.gaps: list[Batch] = []
         parts = sample(self._noting_gaps(first, batches), finite, self.limits.rows, rng)
         if any(_gaps_reach_a_kernel(model, rows.x) for rows in self.gaps):
@@ -132,8 +143,11 @@ class Calibration:
         held = (np.arange(count) % _WITHHELD_EVERY == 0) & withhold
         ends = np.cumsum([part.size for part in parts])
         pairs = list(zip(parts, np.split(held, ends[:-1]), strict=True))
-        self.batches = self.limits.batches(part.take(~rows) for part, rows in pairs)
-        self.withheld = self.limits.batches(part.take(rows) for part, rows in pairs)
+        batched = self.limits.batches
+        if trim:
+            batched = functools.partial(padding.by_length, size=self.limits.batch_size, rng=rng)
+        self.batches = batched(part.take(~rows) for part, rows in pairs)
+        self.withheld = batched(part.take(rows) for part, rows in pairs)
 
     def _noting_gaps(self, first: Batch, rest: Iterator[Batch]) -> Iterator[Batch]:
         known: set[tuple[int, int]] = set()
@@ -146,6 +160,19 @@ class Calibration:
                     rows = np.resize(rows, self.limits.batch_size)
                 self.gaps += self.limits.batches([batch.take(rows)])
             yield batch
+
+    def _ignores_padding(self, batch: Batch) -> bool:
+        if not padding.has_mask(batch):
+            return False
+        whole = Batch(batch.x).take(padding.lengths(batch).argsort()[:1])
+        short = padding.trimmed(whole)
+        if short.row_shapes == whole.row_shapes:
+            return False
+        try:
+            pairs = zip(self.outputs([short]), self.outputs([whole]), strict=True)
+            return all(rms(a - b[: len(a)]) <= _ROUNDING_ERROR * rms(a) for a, b in pairs)
+        except Exception:  # It needs the whole length.
+            return False
 
     @functools.cached_property
     def reference(self) -> list[np.ndarray]:

@@ -12,6 +12,7 @@ from keras_iobox._graph.blocks import has_own_code
 from keras_iobox._graph.branches import branches_by_group
 from keras_iobox._graph.equivalence import remember_inputs
 from keras_iobox._graph.layers import LayerChoice
+from keras_iobox._graph.memory import free_memory
 from keras_iobox._graph.probes import inference
 from keras_iobox._graph.running import all_time_steps_at_once, sparing_memory
 from keras_iobox._graph.trial import pin_what_fails
@@ -81,8 +82,9 @@ class Pruner:
         self._recipe = recipe
         self._rng = np.random.default_rng(recipe.seed)
         withhold = recipe.budget.fraction is None
+        options = {"raw": recipe.data_is_raw, "trim": not _needs_labels(recipe.method)}
         read_data = functools.cache(
-            lambda: Calibration(model, data, withhold, self._rng, raw=recipe.data_is_raw)
+            lambda: Calibration(model, data, withhold, self._rng, "data", **options)
         )
         self.units = Units(model)
         needs_data = has_own_code(model) and self.units.probe is None
@@ -134,18 +136,22 @@ class Pruner:
             measured = Measurements(units, groups, self._calibration, self._rng)
             badness = measure_badness(units, groups, self._batches, error) if error else None
         self._row_weights = measured.row_weights
+        free_memory(units.model)
         ranking = _Ranking(groups, [], [], [], badness)
         for group in groups:
             own = measured.statistics(group, self._recipe.refit)
             if isinstance(method, Badness) and badness is not None:
                 sign = 1 if method.remove == "lowest" else -1
                 order = np.argsort(sign * badness[group.units], kind="stable")
+                costs = costs_along(own, order)
             else:
-                order = greedy_order(own)
+                order, costs = greedy_order(own)
             ranking.orders.append(order)
-            ranking.costs.append(costs_along(own, order))
+            ranking.costs.append(costs)
             if isinstance(method, Genetic):  # They are large, and nothing else needs them later.
                 ranking.statistics.append(own)
+            del own
+        free_memory(units.model)
         return ranking
 
     def _first(self, ranking: _Ranking, counts: np.ndarray) -> np.ndarray:
@@ -228,8 +234,14 @@ class Pruner:
             branches = self._branches.values()
             gone = removed | ~self.units.alive() if branches else removed
             emptied = [own for own in branches if gone[self.units.of[own.reader.slots]].all()]
-            return refitted(self.units, removed, self._batches, self._row_weights, emptied)
+            changes = refitted(self.units, removed, self._batches, self._row_weights, emptied)
+            free_memory(self.units.model)
+            return changes
         return masked(self.units, removed)
+
+
+def _needs_labels(method: Badness | Genetic | None) -> bool:
+    return isinstance(method, Badness) or (method is not None and method.fitness != "residual")
 
 
 def _badness_error(method: Badness | Genetic | None) -> str | None:

@@ -24,8 +24,8 @@ def test_residual_is_the_error_of_a_real_refit():
 
 def test_greedy_takes_the_cheapest_unit_each_time_and_its_costs_add_up():
     statistics = [statistics_of(*layer(12))]
-    order, keep = ls.greedy_order(statistics), np.ones(12, bool)
-    for unit, total in zip(order, np.cumsum(ls.costs_along(statistics, order)), strict=True):
+    (order, costs), keep = ls.greedy_order(statistics), np.ones(12, bool)
+    for unit, total in zip(order, np.cumsum(costs), strict=True):
         options = np.where(keep, ls.residuals(statistics, keep & ~np.eye(12, dtype=bool)), np.inf)
         assert (unit, total) == (options.argmin(), pytest.approx(options.min()))
         keep[unit] = False
@@ -36,7 +36,9 @@ def test_only_one_of_two_twins_goes_early(width):
     units, kernel = layer(width // 2)
     twins, kernel = np.tile(units, 2), np.tile(kernel, (2, 1))
     twins += np.random.default_rng(1).normal(size=(2000, 1)) * 1e-3
-    order = ls.greedy_order([ls.input_statistics(twins.T @ twins, kernel @ kernel.T, True)])
+    statistics = [ls.input_statistics(twins.T @ twins, kernel @ kernel.T, True)]
+    order, costs = ls.greedy_order(statistics)
+    assert costs.cumsum() == pytest.approx(ls.costs_along(statistics, order).cumsum(), rel=0.01)
     early = order[: max(width // 8, 4)] % (width // 2)
     assert sorted(order) == list(range(width))
     assert len(set(early)) >= 0.85 * len(early)
@@ -55,7 +57,7 @@ def test_refit_matches_scikit_learn(rows):
 def test_restricted_refit_recovers_a_change_of_centroids():
     units, kernel = layer(20)
     allowed = ls.keeping_ties(np.round(kernel))
-    change, _ = ls.refit(units, units @ np.round(kernel) * 0.5, True, allowed)
+    change, _ = ls.refit(units.copy(), units @ np.round(kernel) * 0.5, True, allowed)
     assert change == pytest.approx(np.round(kernel) * 0.5, abs=0.03)
     assert len(np.unique(change)) == len(np.unique(np.round(kernel)))
 

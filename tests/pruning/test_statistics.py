@@ -8,6 +8,7 @@ from keras import layers
 
 import keras_iobox as iobox
 from keras_iobox._methods import least_squares as ls
+from keras_iobox._pruning.calibration import Calibration
 
 
 def test_positions_that_no_output_depends_on_cost_the_others_nothing():
@@ -38,10 +39,11 @@ def test_the_cost_of_units_with_several_channels_is_what_a_regression_leaves():
     rng = np.random.default_rng(0)
     channels, kernel = rng.normal(size=(50, 8)) @ rng.normal(size=(8, 8)), rng.normal(size=(8, 3))
     own = [ls.InputStatistics(np.linalg.inv(channels.T @ channels), kernel @ kernel.T, span=2)]
-    order = ls.greedy_order(own)
+    order, costs = ls.greedy_order(own)
     keep = np.isin(range(4), order[2:])
     left = np.linalg.lstsq(channels[:, keep.repeat(2)], channels @ kernel, rcond=None)[1].sum()
-    assert ls.costs_along(own, order)[:2].sum() == pytest.approx(left)
+    assert costs == pytest.approx(ls.costs_along(own, order))
+    assert costs[:2].sum() == pytest.approx(left)
     assert ls.residuals(own, keep[None]) == pytest.approx([left])
 
 
@@ -55,3 +57,16 @@ def test_twin_recurrent_units_are_merged_in_the_recurrent_kernel_too(kind):
     small = iobox.prune_units(model, x, fraction=0.5, verbose=0)
     assert small.layers[0].units == 3
     assert np.std(predict(small, x) - predict(model, x)) < 0.05 * predict(model, x).std()
+
+
+@pytest.mark.parametrize("ignores_padding", [True, False])
+def test_padding_is_cut_off_only_if_the_model_ignores_it(ignores_padding):
+    inputs = {key: keras.Input((None,), dtype="int32", name=key) for key in ("ids", "padding_mask")}
+    mask = keras.ops.cast(inputs["padding_mask"], "bool") if ignores_padding else None
+    pooled = layers.GlobalAveragePooling1D()(layers.Embedding(9, 4)(inputs["ids"]), mask=mask)
+    model, rng = keras.Model(inputs, layers.Dense(2)(pooled)), np.random.default_rng(0)
+    is_real = np.arange(16) < rng.integers(1, 8, (64, 1))
+    x = {"ids": rng.integers(9, size=(64, 16)), "padding_mask": is_real.astype("int32")}
+    (batch,) = Calibration(model, x, False, rng, trim=True).batches
+    assert batch.x["ids"].shape == (64, 8 if ignores_padding else 16)
+    assert batch.x["ids"][batch.x["padding_mask"] > 0].sum() == x["ids"][is_real].sum()
