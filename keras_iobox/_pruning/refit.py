@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,7 +21,9 @@ from keras_iobox._pruning.statistics import RowWeights
 
 # A regression takes this many rows for each unknown of a column, so that it does not overfit;
 # but no fewer than are cheap anyway, and no more than fit in 256 MB.
-_ROWS_AN_UNKNOWN, _CHEAP_ROWS, _CHEAP_NUMBERS, _DESIGN_NUMBERS = 16, 2**15, 2**23, 2**26
+_ROWS_AN_UNKNOWN, _CHEAP_ROWS, _CHEAP_NUMBERS, _DESIGN_NUMBERS = 8, 2**15, 2**23, 2**26
+# Neighbouring positions are alike, so the rows come from many more, and from this share at least.
+_POSITIONS_AN_UNKNOWN, _SHARE_OF_BATCHES = 48, 1 / 3
 
 # New values for some variables, by each variable's id.
 Changes = dict[int, tuple[keras.Variable, np.ndarray]]
@@ -68,28 +70,36 @@ def refitted(
     to_solve = [r for r in to_solve if all(r is not branch.reader for branch in normalized)]
     kept = {reader: ~removed[units.of[reader.slots]] for reader in to_solve}
     weights = _as_tensors(changes)
-    samples: dict[Reader, list[_Sample]] = defaultdict(list)
+    tables: dict[Reader, _Table] = {}
     calls: Counter[Reader] = Counter()
 
     def solve(reader: Reader) -> None:
-        solved = _solve(reader, kept.pop(reader), samples.pop(reader))
+        solved = _solve(reader, kept.pop(reader), tables.pop(reader).whole())
         changes.update(solved)
         weights.update(_as_tensors(solved))
 
     inputs = [to_tensors(batch.x) for batch in batches]
     with side_by_side(units.program, [reader.layer for reader in kept], inputs, weights) as stops:
+        used = len(batches)
         while kept and (stop := next(stops, None)):
             readers = [reader for reader in kept if reader.layer is stop.layer]
             for index, pair in stop.inputs:
+                if not index:
+                    needs = (_batches_needed(r, kept[r], pair[0], len(batches)) for r in readers)
+                    used = max(needs, default=1)
                 for reader in readers:
-                    most = _most_rows(reader, kept[reader]) // len(batches) + 1
+                    most = _most_rows(reader, kept[reader])
+                    table = _Table((most + len(batches)) * len(reader.steps))
                     own = row_weights.get((reader, index))
-                    samples[reader].append(_sample(reader, kept[reader], pair, own, most, index))
+                    sample = _sample(reader, kept[reader], pair, own, most // used + 1, index)
+                    tables.setdefault(reader, table).add(sample)
+                if index + 1 >= used:
+                    break
             calls.update(readers)
             for reader in readers:
-                if calls[reader] == len(reader.steps) and reader in samples:
+                if calls[reader] == len(reader.steps) and reader in tables:
                     solve(reader)
-    for reader in list(samples):  # A loop in a block's code called it less often than when traced.
+    for reader in list(tables):  # A loop in a block's code called it less often than when traced.
         solve(reader)
     return changes
 
@@ -109,12 +119,26 @@ def _as_tensors(changes: Changes) -> Weights:
     return {key: (own, convert(values, own.dtype)) for key, (own, values) in changes.items()}
 
 
+def _width(reader: Reader) -> int:
+    """The weights of each output."""
+    outputs = reader.geometry.output_channels().max() + 1
+    return math.prod(reader.kernel.shape) // outputs * reader.geometry.groups
+
+
 def _most_rows(reader: Reader, kept: np.ndarray) -> int:
-    width = math.prod(reader.kernel.shape) // (reader.geometry.output_channels().max() + 1)
-    width *= reader.geometry.groups
+    width = _width(reader)
     unknowns = int(width * kept.mean())
     cheap = min(_CHEAP_ROWS, _CHEAP_NUMBERS // width)
     return min(max(_ROWS_AN_UNKNOWN * unknowns, cheap), _DESIGN_NUMBERS // width)
+
+
+def _batches_needed(reader: Reader, kept: np.ndarray, inputs: Any, count: int) -> int:
+    """A few large images give a convolution rows enough, and the others take no memory so far."""
+    if reader.geometry.reads_rows or reader.geometry.reads_states:
+        return count
+    positions = math.prod(inputs.shape) / reader.geometry.input_width
+    wanted = _POSITIONS_AN_UNKNOWN * _width(reader) * kept.mean()
+    return min(math.ceil(max(wanted / positions, _SHARE_OF_BATCHES * count)), count)
 
 
 def _sample(
@@ -136,18 +160,36 @@ def _sample(
     else:
         before, after = (geometry.patches(tensor, most, seed) for tensor in inputs)
     kernel, inputs_left = reader.matrix(), after.compress(kept, axis=2)
-    lacking = (before - after * kept).reshape(len(before), -1)
+    lacking = after * -kept.astype(after.dtype)
+    lacking += before
     return _Sample(
         inputs_left.reshape(len(after), -1),
-        lacking @ kernel.reshape(-1, kernel.shape[2]),
+        lacking.reshape(len(before), -1) @ kernel.reshape(-1, kernel.shape[2]),
         np.ones(len(after), np.float32) if weights is None else weights[rows],
     )
 
 
-def _solve(reader: Reader, kept: np.ndarray, samples: list[_Sample]) -> Changes:
+class _Table:
+    """A regression's samples, written end to end. Memory for rows that never come is not used."""
+
+    def __init__(self, most_rows: int) -> None:
+        self._most_rows, self._filled = most_rows, 0
+        self._columns: list[np.ndarray] = []
+
+    def add(self, sample: _Sample) -> None:
+        if not self._columns:
+            self._columns = [np.empty((self._most_rows, *a.shape[1:]), a.dtype) for a in sample]
+        start, self._filled = self._filled, self._filled + len(sample.inputs)
+        for column, part in zip(self._columns, sample, strict=True):
+            column[start : self._filled] = part
+
+    def whole(self) -> _Sample:
+        return _Sample(*(column[: self._filled] for column in self._columns))
+
+
+def _solve(reader: Reader, kept: np.ndarray, sample: _Sample) -> Changes:
     kernel = reader.matrix()
-    inputs, errors, weights = map(np.concatenate, zip(*samples, strict=True))
-    samples.clear()
+    inputs, errors, weights = sample
     start = kernel[:, kept].reshape(inputs.shape[1], kernel.shape[2])
     change, shift = least_squares.refit(
         inputs,
