@@ -31,15 +31,24 @@ DEVELOPMENT = {
     "ISLR/College": ["Grad.Rate"],
     "modeldata/stackoverflow": ["Salary"],
     "ISLR/OJ": ["Purchase"],
-}
-# Chosen with the others, and not run until the selector's design was fixed.
-SET_ASIDE = {
     "modeldata/cells": ["class"],
     "modeldata/wa_churn": ["churn"],
     "mosaicData/SaratogaHouses": ["price"],
     "AER/HMDA": ["deny"],
     "modeldata/hotel_rates": ["avg_price_per_room"],
     "Ecdat/Schooling": ["lwage76", "wage76"],
+}
+# Chosen by size and kind alone, and not run until the selector's design was fixed.
+SET_ASIDE = {
+    "modeldata/lending_club": ["Class"],
+    "Ecdat/Benefits": ["ui"],
+    "stevedata/TV16": ["votetrump"],
+    "wooldridge/loanapp": ["approve", "reject", "action"],
+    "mlmRev/bdf": ["langPOST"],
+    "modeldata/deliveries": ["time_to_delivery"],
+    "AER/CollegeDistance": ["education"],
+    "modeldata/check_times": ["check_time", "status"],
+    "Ecdat/DoctorAUS": ["doctorco"],
 }
 MOST_ROWS = 5000
 MOST_NATIVE_LEVELS = 255  # The booster's limit for a categorical column.
