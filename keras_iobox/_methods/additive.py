@@ -7,34 +7,42 @@ import numpy as np
 
 from keras_iobox._methods.folds import standard_error
 
-_KNOTS = (0.0, -0.8, 0.8)  # In standard deviations: about the median and the outer quintiles.
+KNOTS = (0.0, -0.8, 0.8)  # In standard deviations: about the median and the outer quintiles.
 _BEND_SCALE = 0.5  # Bends are smaller inputs, so that the penalty prefers straight lines.
 _BEND_SHARE = 0.25  # Of a feature's chance of a false alarm, which its two tests divide.
 _TINY = 1e-4  # Of a column's variance. What is left below this is rounding error.
 _LARGEST_NOISE_RATIO = 5
+_ENTRIES_AT_ONCE = 2**20  # A long table is worked through in slices, to spare copies of it.
 
 
-def bends(matrix: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """|x - knot| for each column x, and whose they are.
+def basis(columns: np.ndarray, train: np.ndarray, bent: bool) -> tuple[np.ndarray, np.ndarray]:
+    """One feature's inputs, (rows, n), and which are bends: |x - knot| for each of its columns x.
 
-    Over the rows `train` they are orthogonal to x and to each other. Beyond those rows' range they
-    are flat, so only straight lines are extrapolated.
+    Over the rows `train` the inputs are orthogonal, so that their gains add up. Beyond those rows'
+    range the bends are flat, so only straight lines are extrapolated.
     """
-    seen = matrix[train]
-    x = (matrix.clip(seen.min(axis=0), seen.max(axis=0)) - seen.mean(axis=0)) / (
-        seen.std(axis=0) + 1e-12
-    )
-    shares = np.bincount(train, minlength=len(x)).astype("f") / len(train)
-    basis = [np.ones_like(x), x]
-    for knot in _KNOTS:
-        bend = np.abs(x - np.float32(knot))
-        for earlier in basis:
-            bend -= earlier * (shares @ (bend * earlier))
-        variance = shares @ bend**2
-        basis.append(bend * (variance > _TINY) / np.sqrt(variance + 1e-12))
-    found = np.hstack(basis[2:])
-    real = found.any(axis=0)
-    return _BEND_SCALE * found[:, real], np.tile(np.arange(matrix.shape[1]), len(_KNOTS))[real]
+    inputs = columns.T.astype(float, order="C")
+    if bent:
+        seen = inputs.take(train, axis=1)
+        x = _within_training_range(inputs, train)
+        x = (x - seen.mean(axis=1, keepdims=True)) / (seen.std(axis=1, keepdims=True) + 1e-12)
+        inputs = np.vstack([inputs, *(np.abs(x - knot) for knot in KNOTS)])
+    inputs -= inputs.take(train, axis=1).mean(axis=1, keepdims=True)
+    seen = inputs.take(train, axis=1)
+    factor = np.linalg.cholesky(seen @ seen.T / len(train) + _TINY**2 * np.eye(len(seen)))
+    sds, is_bend = np.diag(factor), np.arange(len(seen)) >= columns.shape[1]
+    mixing = np.where(is_bend, _BEND_SCALE, sds)[:, None] * np.linalg.inv(factor)
+    is_new = sds**2 > _TINY
+    inputs, is_bend = mixing[is_new] @ inputs, is_bend[is_new]
+    # A bend that hardly varies in training is scaled up, and could be huge on other rows.
+    inputs[is_bend] = _within_training_range(inputs[is_bend], train)
+    return inputs.T, is_bend
+
+
+def _within_training_range(inputs: np.ndarray, train: np.ndarray) -> np.ndarray:
+    """`inputs` is (n, rows)."""
+    seen = inputs.take(train, axis=1)
+    return inputs.clip(seen.min(axis=1, keepdims=True), seen.max(axis=1, keepdims=True))
 
 
 def ridge_penalty(columns: int, unexplained: float, rows: int) -> float:
@@ -43,63 +51,77 @@ def ridge_penalty(columns: int, unexplained: float, rows: int) -> float:
     return max(columns * noise_ratio, _TINY * rows)
 
 
+def _slices(length: int, width: int) -> list[slice]:
+    """Of the first axis of an array of (length, width)."""
+    step = max(_ENTRIES_AT_ONCE // max(width, 1), 1)
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
 class Regression:
-    """Weighted least squares of `y` (rows, outputs) on columns of `x`, over the rows `train`."""
+    """Weighted least squares of `y` (rows, outputs) on columns of `x`, over the rows `train`.
+
+    `x` is centred in place.
+
+    Attributes:
+        weights: (rows, 1). Their mean over `train` is 1, and other rows have 0.
+        total: Each output's weighted sum of squares.
+    """
 
     def __init__(
         self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, train: np.ndarray
     ) -> None:
-        self._train, self._shares = train, (weights[train] / weights[train].sum()).astype("f")
-        self._roots = np.sqrt(self._shares * len(train))[:, None]
-        self._x, self.mean = self._centred(x), self._shares @ y[train]
-        self.x, self.y = self._x[train] * self._roots, (y[train] - self.mean) * self._roots
-        self.gram = (self.x.T @ self.x).astype(float)
-        self.moments = (self.x.T @ self.y).astype(float)
-        self.total = np.square(self.y, dtype=float).sum(axis=0) + 1e-30
+        self.rows, self.weights = len(train), np.zeros((len(x), 1), np.float32)
+        self.weights[train, 0] = weights[train] / weights[train].mean()
+        x -= self._mean(x)
+        self.x, self._y_mean = x, self._mean(y)
+        self._y = y - self._y_mean
+        self.gram = np.zeros((x.shape[1], x.shape[1]))
+        for rows in _slices(self.rows, x.shape[1]):
+            weighted = x[train[rows]] * np.sqrt(self.weights[train[rows]])
+            self.gram += weighted.T @ weighted
+        self.moments = (x.T @ (self.weights * self._y)).astype(float)
+        self.total = self.sum_of_squares(self._y) + 1e-30
 
-    def _centred(self, x: np.ndarray) -> np.ndarray:
-        return x - self._shares @ x[self._train]
+    def _mean(self, values: np.ndarray) -> np.ndarray:
+        return self.weights.T @ values / self.rows
 
-    def _slopes(self, columns: np.ndarray, moments: np.ndarray) -> np.ndarray:
-        """On a mask of `columns`, with only the penalty that collinear ones need."""
-        gram = self.gram[np.ix_(columns, columns)]
-        gram += np.eye(len(gram)) * (1 + _TINY * len(self.x))
-        return np.linalg.solve(gram, moments).astype(np.float32)
+    def sum_of_squares(self, values: np.ndarray) -> np.ndarray:
+        return self.weights[:, 0] @ np.square(values, dtype=float)
 
-    def residuals(self, columns: np.ndarray) -> np.ndarray:
-        """Of the training rows, times the roots of their weights."""
-        return self.y - self.x[:, columns] @ self._slopes(columns, self.moments[columns])
+    def residuals(self, columns: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
+        """What a mask of `columns` leaves of `y`, or of other `values`, which are (rows, n).
 
-    def beyond(self, columns: np.ndarray, extra: np.ndarray) -> np.ndarray:
-        """What is left of further inputs, (rows, n), once `columns` have explained them."""
-        extra = self._centred(extra)
-        moments = self.x[:, columns].T @ (extra[self._train] * self._roots)
-        return extra - self._x[:, columns] @ self._slopes(columns, moments)
+        The penalty is only what collinear columns need.
+        """
+        values = self._y if values is None else values - self._mean(values)
+        x, gram = self.x[:, columns], self.gram[np.ix_(columns, columns)]
+        gram += np.eye(len(gram)) * (1 + _TINY * self.rows)
+        return values - x @ np.linalg.solve(gram, x.T @ (self.weights * values)).astype(np.float32)
 
     def predictions(
         self, subsets: list[np.ndarray], extra: np.ndarray, rows: np.ndarray, unexplained: float
     ) -> list[np.ndarray]:
         """For `rows`, from each mask of columns in `subsets` and the centred inputs `extra`."""
-        weighted = extra[self._train] * self._roots
+        weighted = extra * self.weights
         cross = self.x.T @ weighted
-        gram = np.block([[self.gram, cross], [cross.T, weighted.T @ weighted]])
-        moments = np.vstack([self.moments, weighted.T @ self.y])
-        inputs, found = np.hstack([self._x[rows], extra[rows]]), []
+        gram = np.block([[self.gram, cross], [cross.T, weighted.T @ extra]])
+        moments = np.vstack([self.moments, weighted.T @ self._y])
+        inputs, found = np.hstack([self.x[rows], extra[rows]]), []
         for subset in subsets:
             used = np.append(subset, np.ones(extra.shape[1], bool))
-            penalty = ridge_penalty(used.sum(), unexplained, len(self.x)) * np.eye(used.sum())
+            penalty = ridge_penalty(used.sum(), unexplained, self.rows) * np.eye(used.sum())
             slopes = np.zeros_like(moments, np.float32)
             slopes[used] = np.linalg.solve(gram[np.ix_(used, used)] + penalty, moments[used])
-            found.append(self.mean + inputs @ slopes)
+            found.append(self._y_mean + inputs @ slopes)
         return found
 
 
 class ForwardSelection:
-    """Tests what each feature would add to those that are in the model.
+    """Tests what each term, a group of columns, would add to those that are in the model.
 
     Args:
-        features: Each column's feature, below `count`.
-        is_bend: Which columns are bends. A feature is tested with them and without.
+        terms: Each column's term, below `count`.
+        is_bend: Which columns are bends. A term is tested with them and without.
         residuals: Of a fair model. With `blocks`, they show how far weights, uneven noise and
             dependence between rows widen each column's chance correlation.
     """
@@ -107,47 +129,53 @@ class ForwardSelection:
     def __init__(
         self,
         regression: Regression,
-        features: np.ndarray,
+        terms: np.ndarray,
         count: int,
         is_bend: np.ndarray,
         residuals: np.ndarray,
         blocks: np.ndarray,
     ) -> None:
-        self._features, self._count, self._is_bend = features, count, is_bend
+        self._terms, self._count, self._is_bend = terms, count, is_bend
         self._gram, self._moments = regression.gram, regression.moments.copy()
-        self._rows = len(regression.x)
+        self._rows, self._total = regression.rows, regression.total.sum()
         self._floor = 1 + _TINY * self._rows
         self._variances, self._errors = np.diag(self._gram).copy(), regression.total.copy()
         self._cholesky, self._used = np.zeros_like(self._gram), 0
-        errors = [standard_error(regression.x * output[:, None], blocks) for output in residuals.T]
-        observed = np.column_stack(errors) ** 2
-        expected = np.outer(self._variances + self._floor, np.square(residuals).mean(axis=0))
+        observed = np.zeros_like(self._moments)
+        for output, weighted in enumerate((regression.weights * residuals).T):
+            for columns in _slices(len(terms), len(weighted)):
+                products = regression.x[:, columns] * weighted[:, None]
+                observed[columns, output] = standard_error(products, blocks) ** 2
+        noise = regression.sum_of_squares(residuals) / self._rows
+        expected = np.outer(self._variances + self._floor, noise)
         self._design_effects = np.maximum(observed / (expected + 1e-30), 1)
 
     def test(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each feature's p-value and chi-square, sum_i (x_i . r)^2 / (|x_i|^2 var(r)).
+        """Each term's p-value, and its gain: the R2 that it adds, less what chance would.
 
-        x_i are its columns and r the targets, both less what the model's columns explain.
+        Its column x explains (x . r)^2 / |x|^2 of the targets r, both less what the model's
+        columns explain. By chance that is var(r) times the design effect.
         """
         from scipy.special import chdtrc
 
         noise = np.maximum(self._errors, 1e-30) / max(self._rows - self._used, 1)
-        variances = np.maximum(self._variances, 0)
-        squares = (self._moments**2 / noise / self._design_effects).sum(axis=1)
-        squares /= variances + self._floor
-        degrees = len(noise) * variances / (variances + self._floor)
-        p_values = []
+        by_chance = noise * self._design_effects
+        variances = np.maximum(self._variances, 0)[:, None]
+        explained = self._moments**2 / (variances + self._floor)
+        degrees = np.broadcast_to(variances / (variances + self._floor), explained.shape)
+        by_column = np.sum([explained / by_chance, degrees, explained - degrees * by_chance], -1)
+        p_values, gains = [], []
         for columns, share in ((~self._is_bend, 1 - _BEND_SHARE), (slice(None), _BEND_SHARE)):
-            chi_square, total_degrees = (
-                np.bincount(self._features[columns], terms[columns], self._count)
-                for terms in (squares, degrees)
+            chi_square, total_degrees, gain = (
+                np.bincount(self._terms[columns], part[columns], self._count) for part in by_column
             )
             p_values.append(chdtrc(np.maximum(total_degrees, 1), chi_square) / share)
-        return np.minimum(*p_values), chi_square.astype(float)
+            gains.append(gain / self._total)
+        return np.minimum(*p_values), np.maximum(*gains)
 
-    def add(self, feature: int) -> None:
-        """One step of a Cholesky factorization for each of the feature's columns."""
-        for column in np.flatnonzero(self._features == feature):
+    def add(self, term: int) -> None:
+        """One step of a Cholesky factorization for each of the term's columns."""
+        for column in np.flatnonzero(self._terms == term):
             earlier = self._cholesky[: self._used]
             pivot = np.sqrt(max(self._variances[column], 0) + self._floor)
             overlap = (self._gram[column] - earlier[:, column] @ earlier) / pivot

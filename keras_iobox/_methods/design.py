@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-_CLIP = 5  # Standard deviations.
+CLIP = 5  # Standard deviations.
 _MOST_CLIPPINGS = 8
 # Values that correlate less than this with their normal scores have very heavy tails.
 _LEAST_CORRELATION = 0.7
@@ -35,6 +35,9 @@ class Design:
             matrix.compress(keep, axis=1) if isinstance(matrix, np.ndarray) else matrix[:, keep]
         )
         return Design(matrix, self.offsets[keep], self.features[keep], self.count)
+
+    def dense(self) -> np.ndarray:
+        return self.matrix if isinstance(self.matrix, np.ndarray) else self.matrix.toarray()
 
     def with_decoys(
         self,
@@ -77,7 +80,7 @@ def standardize(column: np.ndarray) -> tuple[np.ndarray, bool]:
     is_stretched = steps.mean() > _MOST_STRETCH * steps[(len(steps) - 1) // 2]
     correlation = (values * normal_scores) @ counts / counts.sum()
     ranked = bool(len(values) > 2 and (is_stretched or correlation < _LEAST_CORRELATION))
-    scores = (normal_scores if ranked else values).clip(-_CLIP, _CLIP)
+    scores = (normal_scores if ranked else values).clip(-CLIP, CLIP)
     scores = _z_scores(scores, counts)
     median = scores[np.searchsorted(np.cumsum(counts), counts.sum() / 2)]
     result = np.full(len(column), median, np.float32)
@@ -99,9 +102,7 @@ def standardize_sparse(matrix: Any, features: np.ndarray, count: int) -> Design:
     mean, sd = _moments(matrix)
     # Clipping lowers the sd, which may show further outliers.
     for _ in range(_MOST_CLIPPINGS):
-        matrix.data.clip(
-            (mean - _CLIP * sd)[columns], (mean + _CLIP * sd)[columns], out=matrix.data
-        )
+        matrix.data.clip((mean - CLIP * sd)[columns], (mean + CLIP * sd)[columns], out=matrix.data)
         before, (mean, sd) = sd, _moments(matrix)
         if (sd >= 0.9 * before).all():
             break

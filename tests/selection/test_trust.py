@@ -73,6 +73,11 @@ def test_a_column_that_only_repeats_another_goes():
     assert chosen(x, X[:, 0] + X[:, 1] + 0.5 * NOISE) in ([0, 1], [1, 4])
 
 
+def test_the_curve_sees_a_weak_product_beside_strong_effects():
+    y = 4 * X[:, 0] + 4 * X[:, 1] + X[:, 2] + X[:, 0] * X[:, 1] + 0.5 * NOISE
+    assert fitted(X, y).curve_["score"][3] == pytest.approx(34 / 34.25, abs=0.002)
+
+
 def test_a_curved_effect_is_found_in_a_wide_table():
     x = np.random.default_rng(0).normal(size=(400, 500))
     report = fitted(x, 4 * x[:, 0] + 0.4 * x[:, 1] ** 2 + 0.5 * NOISE[:400]).report_
