@@ -13,7 +13,7 @@ from keras_iobox._methods.narrowing import Narrowed, Schedule, narrow
 from keras_iobox._methods.noise_check import beats_chance
 from keras_iobox._methods.ranking import Ranking
 
-# A fold's run takes two steps a row, within these bounds. The run for a fixed number takes more.
+# A run usually takes two steps a row, within these bounds.
 _STEPS_A_ROW, _FEWEST_STEPS, _MOST_STEPS = 2, 100, 600
 _SHRINKAGE, _SHRINKAGE_AGAINST_DECOYS = 0.3, 0.25
 
@@ -29,10 +29,11 @@ class Problem:
     goal: int | None
 
     def narrow(
-        self, inputs: Inputs, rows: np.ndarray, rng: np.random.Generator, length: int = 1
+        self, inputs: Inputs, rows: np.ndarray, rng: np.random.Generator, length: float
     ) -> Narrowed:
-        """Train the network on `rows`, for `length` times the steps of a fold's run."""
-        steps = length * int(np.clip(_STEPS_A_ROW * len(rows), _FEWEST_STEPS, _MOST_STEPS))
+        """Train the network on `rows`, for `length` times the usual steps."""
+        steps = int(np.clip(_STEPS_A_ROW * len(rows), _FEWEST_STEPS, _MOST_STEPS))
+        steps = max(round(length * steps), _FEWEST_STEPS)
         shrinkage = _SHRINKAGE if self.goal else _SHRINKAGE_AGAINST_DECOYS
         schedule = Schedule(steps, shrinkage, self.required, self.goal)
         narrowed = narrow(inputs.design, self.target, self.folds, rows, schedule, rng)
@@ -60,30 +61,31 @@ class CrossValidation:
     has_signal: bool
 
 
-def cross_validate(problem: Problem, rng: np.random.Generator) -> CrossValidation:
+def cross_validate(problem: Problem, rng: np.random.Generator, length: float) -> CrossValidation:
+    """`length` scales the steps of each fold's run."""
     target, folds = problem.target, problem.folds
     sizes = sizes_to_try(max(len(problem.required), 1), problem.encoder.count, problem.goal)
-    evidences, places, own_sizes, by_size, by_significant, blends = [], [], [], [], [], []
-    for train, held in folds.splits:
-        inputs = problem.encoder.encode(target, train, folds.blocks, rng)
-        narrowed = problem.narrow(inputs, train, rng)
-        evidence = narrowed.evidence
-        ranking = problem.rank(inputs, train, evidence.outside_the_box())
-        own_size = problem.goal or max(ranking.significant, sizes[0])
-        tried = np.union1d(sizes, [own_size])
-        predicted = ranking.predictions(narrowed, held, tried)
-        evidences.append(evidence)
-        places.append(np.argsort(ranking.order))
-        own_sizes.append(own_size)
-        by_size.append(predicted[np.isin(tried, sizes)])
-        by_significant.append(predicted[tried == own_size])
-        # A few features show a sparse signal best, and all of them one that is spread thin.
-        blends.append((by_significant[-1][0] + predicted[-1]) / 2)
-
+    found = [_run_fold(problem, split, sizes, rng, length) for split in folds.splits]
+    evidence, places, by_size, blends = map(list, zip(*found, strict=True))
     rows = np.concatenate([held for _, held in folds.splits])
-    scores, of_significant = (
-        Scores.measure(np.concatenate(predictions, axis=1), target, rows, folds.blocks)
-        for predictions in (by_size, by_significant)
-    )
-    curve = Curve(sizes, scores, of_significant, float(np.mean(own_sizes)), metric_name(target))
-    return CrossValidation(evidences, np.array(places), curve, beats_chance(blends, target, folds))
+    scores = Scores.measure(np.concatenate(by_size, axis=1), target, rows, folds.blocks)
+    curve = Curve(sizes, scores, metric_name(target))
+    return CrossValidation(evidence, np.array(places), curve, beats_chance(blends, target, folds))
+
+
+def _run_fold(
+    problem: Problem,
+    split: tuple[np.ndarray, np.ndarray],
+    sizes: np.ndarray,
+    rng: np.random.Generator,
+    length: float,
+) -> tuple[Evidence, np.ndarray, np.ndarray, np.ndarray]:
+    """Its evidence, its features' places, and its predictions: by size, and to test for signal."""
+    train, held = split
+    inputs = problem.encoder.encode(problem.target, train, problem.folds.blocks, rng)
+    narrowed = problem.narrow(inputs, train, rng, length)
+    ranking = problem.rank(inputs, train, narrowed.evidence.outside_the_box())
+    by_size = ranking.predictions(narrowed, held, sizes)
+    # A few features show a sparse signal best, and all of them one that is spread thin.
+    few = np.searchsorted(sizes, problem.goal or ranking.significant)
+    return narrowed.evidence, np.argsort(ranking.order), by_size, (by_size[few] + by_size[-1]) / 2

@@ -9,15 +9,18 @@ from keras_iobox._methods.light_network import Target
 
 # Each size is this many times the last, rounded down, so every size up to 20 is tried.
 _GROWTH, _SLOW_GROWTH_UP_TO, _LATE_GROWTH = 1.1, 100, 2
-# A loss of score that is too small to keep features for. Near a perfect score less is
-# negligible, or a dominant feature would hide the others: at most this share of 1 - score.
-_NEGLIGIBLE, _NEGLIGIBLE_SHARE = 0.005, 0.05
+# The most score that is given up for fewer features. Near a perfect score it is less, or a dominant
+# feature would hide the others: at most this share of 1 - score.
+_NEGLIGIBLE, _NEGLIGIBLE_SHARE = 0.0075, 0.075
 # Below this, even a near-perfect score's loss is noise. An AUC moves in steps of single pairs.
 _ALWAYS_NEGLIGIBLE = {"AUC": 1e-3, "R2": 1e-5}
-# The loss that is risked grows with the number of features that it saves, up to a limit.
-_RISK, _RISK_A_FEATURE, _MOST_RISK = 0.002, 0.0005, 0.015
-# Standard errors by which a gain must be above zero, and a loss below the risk.
-_SURE_GAIN, _SURE_LOSS = 2.5, 2
+# A loss is too unsure to act on if its standard error is this share of the lead over chance.
+_UNSURE = 0.015
+# What a feature costs, as a share of the explained variance. With a weak signal, the curve says
+# little about what another model could make of a feature, so keeping it is cheap.
+_PRICE = 0.004
+# Standard errors by which a gain must be above zero, and those that are added to a loss.
+_SURE_GAIN, _MARGIN = 2.5, 3
 _FEWEST_ROWS_A_CLASS = 5
 
 
@@ -82,50 +85,56 @@ class Curve:
     Attributes:
         sizes: Numbers of features, rising.
         scores: One for each size.
-        of_significant: The score when each fold keeps the features that it finds significant.
-        mean_significant: How many that is, on average.
         metric: "R2" or "AUC".
     """
 
     sizes: np.ndarray
     scores: Scores
-    of_significant: Scores
-    mean_significant: float
     metric: str
 
     def enough(self, significant: int, tolerance: float) -> int:
         """How many features to keep, starting from the `significant` ones.
 
-        Add more while that surely gains. Then keep the fewest whose loss is negligible, and is
-        surely small for the features that it saves. Then give up at most `tolerance` more.
+        Add more until no larger number is surely better. Then drop those that are not worth their
+        price, and then give up `tolerance` more.
         """
         negligible = min(_NEGLIGIBLE, _NEGLIGIBLE_SHARE * (1 - self.scores.values.max()))
         negligible = max(negligible, _ALWAYS_NEGLIGIBLE[self.metric])
-        count, kept = significant, self.of_significant
-        while True:
-            gains = self.scores - kept
-            is_better = gains.values > np.maximum(_SURE_GAIN * gains.errors(), negligible)
-            is_larger = self.sizes > max(count, self.mean_significant)
-            if not (is_better & is_larger).any():
-                break
-            # The first sure gain may lie far out, where a smaller size does about as well.
-            sure_gain = gains.values[is_better & is_larger][0]
-            index = int(np.argmax(is_larger & (gains.values >= sure_gain - negligible)))
-            count, kept = int(self.sizes[index]), self.scores.at(index)
-        risks = np.minimum(_RISK + _RISK_A_FEATURE * (count - self.sizes), _MOST_RISK)
-        # Noise among the significant features lowers their score, so the best is compared too.
-        best = self.scores.at(
-            int(np.where(self.sizes <= count, self.scores.values, -np.inf).argmax())
-        )
-        is_enough = np.ones(len(self.sizes), bool)
-        for losses in (kept - self.scores, best - self.scores):
-            is_enough &= losses.values <= negligible
-            is_enough &= losses.values + _SURE_LOSS * losses.errors() <= risks
-        count = int(self.sizes[is_enough].min(initial=count))
+        most, last = significant, int(np.searchsorted(self.sizes, significant))
+        while self._is_beaten(last, negligible):
+            last += 1
+            most = int(self.sizes[last])
+        # A dip is the luck of the folds' rankings, and no reason to stop before it.
+        reached = np.maximum.accumulate(self.scores.values[: last + 1])
+        chosen = self._cheapest(reached, negligible)
         if tolerance:
-            at_default = np.interp(count, self.sizes, self.scores.values)
-            count = int(self.sizes[self.scores.values >= at_default - tolerance].min(initial=count))
-        return count
+            chosen = int(np.argmax(reached >= reached[chosen] - tolerance))
+        return min(int(self.sizes[chosen]), most)
+
+    def _cheapest(self, reached: np.ndarray, negligible: float) -> int:
+        """The index of the size k with the least loss(k) + margin * error(k) + price * k.
+
+        `reached` has the scores of the first sizes. A size may win only if its loss against the
+        last of these is negligible, and well measured. error(k) is the standard error of its loss
+        against all features.
+        """
+        count, best = len(reached), reached[-1]
+        lead = max(best - 0.5 if self.metric == "AUC" else best, 0)
+        # The square of Somers' D, 2 AUC - 1, is about the share of the variance that is explained.
+        explained = (2 * lead) ** 2 if self.metric == "AUC" else lead
+        against_last, against_all = (
+            (self.scores - self.scores.at(index)).errors()[:count] for index in (count - 1, -1)
+        )
+        losses = best - reached
+        costs = losses + _MARGIN * against_all + _PRICE * explained * self.sizes[:count]
+        may_win = (losses <= negligible) & (against_last <= _UNSURE * lead)
+        return int(np.where(may_win, costs, np.inf).argmin())
+
+    def _is_beaten(self, index: int, negligible: float) -> bool:
+        """Whether some larger size surely scores better than the one at `index`."""
+        gains = self.scores - self.scores.at(index)
+        is_better = gains.values > np.maximum(_SURE_GAIN * gains.errors(), negligible)
+        return bool(is_better[index:].any())
 
 
 def _outputs_to_score(outputs: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ _FEW_ROWS = 100
 
 def search(problem: Problem, settings: Settings, rng: np.random.Generator) -> Findings:
     """IOW-FI proposes features, a forward search ranks all, and held-out rows say how many stay."""
-    validation = cross_validate(problem, rng)
+    validation = cross_validate(problem, rng, length=1)
     rows = np.arange(len(problem.target.values))
     inputs = problem.encoder.encode(problem.target, rows, problem.folds.blocks, rng)
     if settings.count is None:

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 from helpers import once
+from scipy.stats import chi2
+from sklearn.linear_model import LinearRegression
 from sklearn.metrics import r2_score, roc_auc_score
 
-from keras_iobox._methods.additive import ForwardSelection, Regression
+from keras_iobox._methods.additive import ForwardSelection, Regression, basis
 from keras_iobox._methods.curve import Curve, Scores
 from keras_iobox._methods.folds import Folds, standard_error
 from keras_iobox._methods.light_network import Target
@@ -32,31 +34,59 @@ def test_rows_of_one_block_count_once():
     ("values", "error", "tolerance", "expected"),
     [
         ([0.5, 0.7, 0.7, 0.7, 0.7], 0, 0, 2),
-        ([0.5, 0.7, 0.7, 0.7, 0.7], 0.01, 0, 3),
+        ([0.5, 0.699, 0.7, 0.7, 0.7], 0, 0, 2),
+        ([0.5, 0.695, 0.7, 0.7, 0.7], 0, 0, 3),
+        ([0.5, 0.7, 0.7, 0.7, 0.7], 0.005, 0, 3),
         ([0.5, 0.6, 0.7, 0.7, 0.8], 0.01, 0, 5),
         ([0.5, 0.6, 0.7, 0.7, 0.8], 0.05, 0, 3),
         ([0.5, 0.6, 0.7, 0.7, 0.7], 0.01, 0.15, 2),
         ([0.997, 0.998, 0.999, 0.999, 0.999], 0, 0, 3),
     ],
-    ids=["no loss", "an unsure loss", "a gain", "an unsure gain", "tolerance", "near perfect"],
+    ids=[
+        *("no loss", "a loss below the price", "a loss above it", "an unsure loss"),
+        *("a gain", "an unsure gain", "tolerance", "near perfect"),
+    ],
 )
 def test_how_many_of_three_significant_features_are_enough(values, error, tolerance, expected):
     influence = error * np.diag([1, 1, 0, 1, 1])
     scores = Scores(np.array(values), influence, np.arange(5))
-    assert Curve(np.arange(1, 6), scores, scores.at(2), 3, "R2").enough(3, tolerance) == expected
+    assert Curve(np.arange(1, 6), scores, "R2").enough(3, tolerance) == expected
+
+
+def test_many_small_losses_do_not_add_up_to_a_large_one():
+    sizes = np.arange(1, 21)
+    scores = Scores(0.7 + 0.001 * sizes, np.zeros((5, 20)), np.arange(5))
+    assert Curve(sizes, scores, "R2").enough(20, tolerance=0) == 13
+
+
+@pytest.mark.parametrize(("error", "expected"), [(0.001, 1), (0.004, 20)])
+def test_a_weak_signal_keeps_its_features_if_the_loss_is_unsure(error, expected):
+    sizes = np.arange(1, 21)
+    scores = Scores(np.full(20, 0.75), error * (sizes < 20)[None], np.arange(1))
+    assert Curve(sizes, scores, "AUC").enough(20, tolerance=0) == expected
+
+
+def test_a_bend_that_is_rare_in_training_stays_small_on_other_rows():
+    column = np.append(np.repeat([-1.0, 1.0, 0.7], [200, 200, 3]), 0)[:, None]
+    inputs, is_bend = basis(column, np.arange(403), bent=True)
+    assert is_bend.any()
+    assert np.abs(inputs[-1]).max() <= np.abs(inputs[:-1]).max()
 
 
 def test_forward_selection_gives_the_partial_correlation():
     rng, rows = np.random.default_rng(0), np.arange(2000)
     x = rng.normal(size=(2000, 3)) @ np.triu(np.ones((3, 3)))
     y = x[:, :1] + 0.3 * x[:, 2:] + rng.normal(size=(2000, 1))
+    precision = np.linalg.inv(np.cov(np.hstack([x, y]).T))
     regression = Regression(x, y, np.ones(2000), rows)
     search = ForwardSelection(regression, np.arange(3), 3, np.zeros(3, bool), 0 * y, rows)
     search.add(0)
     search.add(1)
-    precision = np.linalg.inv(np.cov(np.hstack([x, y]).T))
     squared = precision[2, 3] ** 2 / (precision[2, 2] * precision[3, 3])
-    assert search.test()[1][2] == pytest.approx(1998 * squared, rel=0.02)
+    unexplained = 1 - LinearRegression().fit(x[:, :2], y).score(x[:, :2], y)
+    p_values, gains = search.test()
+    assert gains[2] == pytest.approx(unexplained * (squared - 1 / 1998), rel=0.02)
+    assert np.log(p_values[2]) == pytest.approx(chi2.logsf(1998 * squared, 1), rel=0.02)
 
 
 @pytest.mark.parametrize("is_series", [False, True])
