@@ -14,11 +14,13 @@ from keras_iobox._selection.settings import Settings
 # With fewer rows, one run fits their luck. Only features that most runs agree on are taken, and
 # the rest of a fixed number goes to those that predict best alone.
 _FEW_ROWS = 100
+# For a fixed number, a long run on all rows decides. The folds only check it, with short ones.
+_LONG_RUN, _SHORT_RUN = 2, 0.25
 
 
 def search(problem: Problem, settings: Settings, rng: np.random.Generator) -> Findings:
     """IOW-FI proposes features, a forward search ranks all, and held-out rows say how many stay."""
-    validation = cross_validate(problem, rng, length=1)
+    validation = _validate(problem, rng)
     rows = np.arange(len(problem.target.values))
     inputs = problem.encoder.encode(problem.target, rows, problem.folds.blocks, rng)
     if settings.count is None:
@@ -36,6 +38,15 @@ def search(problem: Problem, settings: Settings, rng: np.random.Generator) -> Fi
         count = len(problem.required)
     scores = evidence.scores(settings.lam)
     return Findings(scores, posterior, ranking.order, count, validation, inputs.codes)
+
+
+def _validate(problem: Problem, rng: np.random.Generator) -> CrossValidation:
+    """Short runs can miss a signal, so only full ones may say that there is none."""
+    if problem.goal is not None and len(problem.target.values) >= _FEW_ROWS:
+        validation = cross_validate(problem, rng, _SHORT_RUN)
+        if validation.has_signal:
+            return validation
+    return cross_validate(problem, rng, length=1)
 
 
 def _propose(
@@ -60,7 +71,7 @@ def _propose_count(
 ) -> tuple[Evidence, np.ndarray]:
     """The evidence and the features of one long run on all rows, which complement each other."""
     rows = np.arange(len(problem.target.values))
-    evidence = problem.narrow(inputs, rows, rng, length=2).evidence
+    evidence = problem.narrow(inputs, rows, rng, _LONG_RUN).evidence
     if len(rows) >= _FEW_ROWS:
         return evidence, evidence.outside_the_box()
     runs = [evidence, *validation.evidence]
