@@ -76,7 +76,9 @@ class DeviceSearch:
         self._widths = None
         if self._ranked is not None:
             inputs, multiple = calibration.batches[0].x, self._target.settings.multiple_of
-            self._widths = WidthSearch(self._ranked, inputs, self._estimate, multiple)
+            self._widths = WidthSearch(
+                self._ranked, inputs, self._estimate, multiple, self._target.is_integer
+            )
 
     def run(self) -> keras.Model | None:
         """Gives the model that it made for a budget of bytes and speed, if any can meet that."""

@@ -1,5 +1,6 @@
 """The widths that meet a budget of bytes and latency, found by measuring untrained files."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,13 +11,13 @@ import numpy as np
 from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.target import Costs
 from keras_iobox._compress.widths import narrowed
+from keras_iobox._graph.branches import Branch
 from keras_iobox._graph.flops import multiplications
 from keras_iobox._graph.surgery import without_constant_branches
 from keras_iobox._methods.allocation import cheapest_within
 from keras_iobox._pruning.budget import size_in_weights
 from keras_iobox._pruning.eligible import NothingToPrune
 from keras_iobox._pruning.pruner import Pruner, Recipe
-from keras_iobox._pruning.refit import _centred, masked
 from keras_iobox._pruning.settings import Budget
 
 # The units that each group keeps, by the group's name.
@@ -52,12 +53,14 @@ class Limits(NamedTuple):
         return trial.bytes <= self.bytes and not trial.latency > self.latency
 
 
-class RankedUnits(Pruner):
+class RankedUnits:
     """A model's groups, each with its units in the order in which least squares removes them."""
 
     def __init__(self, model: keras.Model, data: Any) -> None:
-        super().__init__(model, data, Recipe(None, Budget(0.0), None, True, 0, spares_frozen=True))
-        self._ranking = self._rank()
+        recipe = Recipe(None, Budget(0.0), None, True, 0, spares_frozen=True)
+        self._pruner = Pruner(model, data, recipe)
+        self._ranking = self._pruner.rank()
+        self.units, self.groups = self._pruner.units, self._pruner.groups
         self.widths = np.array([len(costs) for costs in self._ranking.costs])
 
     @classmethod
@@ -82,18 +85,15 @@ class RankedUnits(Pruner):
 
     def build(self, kept: Kept, refit: bool = True) -> keras.Model:
         wanted = [kept.get(name, width) for name, width in self.kept.items()]
-        removed = self._first(self._ranking, np.maximum(self.widths - wanted, 0))
-        changes = self.changes(removed) if refit else masked(self.units, removed)
-        for group, branch in self._branches.items():
-            if not refit and not wanted[group] and branch.norm is not None:
-                changes |= _centred(branch)
-        return without_constant_branches(narrowed(self.units.model, changes))
+        removed = self._ranking.first(np.maximum(self.widths - wanted, 0))
+        narrow = narrowed(self.units.model, self._pruner.changes(removed, refit))
+        return without_constant_branches(narrow, self.units.probe)
 
-    def options(self, multiple: int) -> list[np.ndarray]:
+    def options(self, multiple: int, in_integers: bool) -> list[np.ndarray]:
         """Each group's width, then ever smaller ones whose channels are a `multiple`.
 
         They end at zero for the inside of a residual branch, which then goes as a whole. That
-        leaves a shift for each channel, which only an image has an int8 operation for.
+        leaves a shift for each channel, which only a graph of images has an int8 operation for.
         """
         options = []
         for index, group in enumerate(self.groups):
@@ -102,11 +102,15 @@ class RankedUnits(Pruner):
             while widths[-1] > block:
                 narrower = min(widths[-1] - 1, int(_NEXT_WIDTH * widths[-1]))
                 widths.append(max(narrower // block, 1) * block)
-            branch = self._branches.get(index)
-            if branch is not None and len(branch.add.outputs[0].shape) == _IMAGE_AXES:
+            branch = self._pruner.branches.get(index)
+            if branch is not None and (not in_integers or self._shifts_in_integers(branch)):
                 widths.append(0)
             options.append(np.array(widths))
         return options
+
+    def _shifts_in_integers(self, branch: Branch) -> bool:
+        is_in_code = branch.tail[0] in self.units.graph.in_code
+        return len(branch.add.outputs[0].shape) == _IMAGE_AXES and not is_in_code
 
 
 class WidthSearch:
@@ -123,8 +127,10 @@ class WidthSearch:
         inputs: Any,
         estimate: Callable[[list[keras.Model]], list[Costs]],
         multiple_of: int | None,
+        in_integers: bool = True,
     ) -> None:
         self._ranked, self._estimate = ranked, estimate
+        self._options = functools.partial(ranked.options, in_integers=in_integers)
         self._multiples = [multiple_of] if multiple_of else [_USUAL_MULTIPLE, 1]
         model = ranked.units.model
         uses = multiplications(model, inputs)
@@ -137,7 +143,7 @@ class WidthSearch:
     def within(self, limits: Limits, for_training: bool = False) -> tuple[Kept, bool]:
         """The widths that lose least, or else the narrowest; and whether they fit."""
         for multiple in self._multiples:
-            options = self._ranked.options(multiple)
+            options = self._options(multiple)
             found = self._search(options, np.array(limits), for_training)
             if found is not None:
                 return self._ranked.named(found), True
@@ -145,7 +151,7 @@ class WidthSearch:
 
     def fewest_bytes(self) -> float:
         """Of the narrowest file at the usual multiple."""
-        narrowest = tuple(int(own[-1]) for own in self._ranked.options(self._multiples[0]))
+        narrowest = tuple(int(own[-1]) for own in self._options(self._multiples[0]))
         self._measure([narrowest])
         return self._measured[narrowest][0]
 

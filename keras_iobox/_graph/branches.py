@@ -9,14 +9,15 @@ from keras import layers
 
 from keras_iobox._data import to_numpy, to_tensors
 from keras_iobox._graph.equivalence import without_noise
-from keras_iobox._graph.graph import Graph, Step
+from keras_iobox._graph.graph import Boundary, Graph, Step
 from keras_iobox._graph.probes import inference, on_output, record
 from keras_iobox._graph.readers import Reader
 from keras_iobox._graph.units import Group, Units
 from keras_iobox._keras_internals.layers import op_name
 
 # What may stand between a branch's last kernel and its sum.
-_TAIL = (layers.Activation, layers.BatchNormalization, layers.Dropout, layers.ReLU)
+_TAIL = (layers.Activation, layers.BatchNormalization, layers.Dropout, layers.ReLU, Boundary)
+_TAIL_OPS = ("Cast", "Multiply")  # With no other tensor, as in x + 0.5 * f(x).
 _ROUNDING_ERROR = 1e-3  # BatchNormalization divides a constant's own by the root of its epsilon.
 
 
@@ -40,7 +41,6 @@ class Branch(NamedTuple):
 
 
 def find_branches(units: Units) -> list[Branch]:
-    """Those in the model's graph. A block's own code would still call a branch that was gone."""
     graph = units.graph
     sources = {value: frozenset([value]) for value in graph.inputs}
     for step in graph.steps:
@@ -50,27 +50,33 @@ def find_branches(units: Units) -> list[Branch]:
     for reader in units.readers:
         if branch := _branch_ending_in(graph, reader):
             own, other = (branch.add.inputs[i] for i in (branch.position, 1 - branch.position))
-            if own.shape == other.shape and sources[own] <= sources.get(other, frozenset()):
+            # A graph must go on using each of its inputs. Code goes on calling what is skipped.
+            is_in_code = branch.tail[0] in graph.in_code
+            keeps_inputs = is_in_code or sources[own] <= sources.get(other, frozenset())
+            if own.shape == other.shape and keeps_inputs:
                 found.setdefault(branch.add, []).append(branch)
     # If a sum's inputs both end in kernels, the one that runs first is the shortcut.
     return [max(own, key=lambda b: graph.steps.index(b.tail[0])) for own in found.values()]
 
 
+def gives_its_layers_output(reader: Reader) -> bool:
+    """Whether nothing but a bias and an activation follow the product, along the last axis."""
+    is_last_kernel = reader.layer is reader.steps[0].operation or reader.outputs is None
+    is_recurrent = isinstance(reader.layer, layers.RNN)
+    return is_last_kernel and reader.geometry.channel_axis == -1 and not is_recurrent
+
+
 def _branch_ending_in(graph: Graph, reader: Reader) -> Branch | None:
-    tail = [reader.steps[0]]
-    is_last_kernel = reader.layer is tail[0].operation or reader.outputs is None
-    if (
-        not is_last_kernel
-        or reader.geometry.channel_axis != -1
-        or isinstance(reader.layer, layers.RNN)
-    ):
+    if not gives_its_layers_output(reader) or len(reader.steps) > 1:
         return None
+    tail = [reader.steps[0]]
     while len(tail[-1].outputs) == 1:
         (value,) = tail[-1].outputs
         if value in graph.outputs or len(graph.consumers[value]) != 1:
             return None
         (step,) = graph.consumers[value]
-        if type(step.operation) not in _TAIL:
+        scales = op_name(step.operation) in _TAIL_OPS and len(step.inputs) == 1
+        if type(step.operation) not in _TAIL and not scales:
             break
         tail.append(step)
     else:
@@ -78,7 +84,8 @@ def _branch_ending_in(graph: Graph, reader: Reader) -> Branch | None:
     is_sum = type(step.operation) is layers.Add or op_name(step.operation) == "Add"
     operations = [id(own.operation) for own in (*tail, step)]
     runs_once = sum(id(other.operation) in operations for other in graph.steps) == len(operations)
-    if is_sum and len(step.inputs) == 2 and runs_once and graph.in_code.isdisjoint([*tail, step]):
+    can_go = tail[0] in graph.in_code or (runs_once and graph.in_code.isdisjoint([*tail, step]))
+    if is_sum and len(step.inputs) == 2 and can_go:
         return Branch(reader, tail, step, step.inputs.index(value))
     return None
 

@@ -10,7 +10,8 @@ subclass of itself, whose config has one more key. Saved files hold it, so it mu
     }
 
 An address is the attribute names, list positions and dict keys that lead to a layer, joined by
-slashes. A nested Sequential or Functional model has `{"input_shapes": [...]}` instead.
+slashes. A nested Sequential or Functional model has `{"input_shapes": [...]}` instead, and a layer
+that is gone has `{"skipped": the config of the Skipped layer in its place}`.
 """
 
 import functools
@@ -22,6 +23,7 @@ from typing import Any
 import keras
 
 from keras_iobox._graph.layers import parts
+from keras_iobox._graph.skipped import Skipped
 from keras_iobox._keras_internals.copies import (
     Config,
     custom_objects,
@@ -37,6 +39,7 @@ from keras_iobox._keras_internals.layers import (
 )
 from keras_iobox._keras_internals.rebuilding import (
     become,
+    become_another_kind,
     build_all,
     in_place_of,
     members,
@@ -116,6 +119,8 @@ def narrow(block: keras.Layer, changes: dict[str, Config]) -> None:
             continue
         if "input_shapes" in change:
             set_input_shapes(layer, change["input_shapes"])
+        elif "skipped" in change:
+            _skip(layer, change["skipped"])
         else:
             change = change | {"config": earlier.get("config", {}) | change["config"]}
             _build_again(layer, change)
@@ -155,6 +160,14 @@ def _build_again(layer: keras.Layer, change: Config) -> None:
     with zeros_for_random_weights(), in_place_of(layer, other):
         other.build_from_config(change["build_config"])
     become(layer, other)
+
+
+def _skip(layer: keras.Layer, config: Config) -> None:
+    other = Skipped(**config, name=layer.name, trainable=layer.trainable, dtype=layer.dtype_policy)
+    for name, setting in vars(layer).items():  # A block's `get_config` may ask for its width.
+        if type(setting) in (int, float) and not hasattr(other, name.lstrip("_")):
+            setattr(other, name.lstrip("_"), setting)
+    become_another_kind(layer, other)
 
 
 def _fixes_widths(layer: keras.Layer) -> bool:

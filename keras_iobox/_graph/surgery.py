@@ -8,12 +8,14 @@ import numpy as np
 
 from keras_iobox._arguments import list_reasons
 from keras_iobox._data import to_numpy
+from keras_iobox._graph.blocks import has_own_code
 from keras_iobox._graph.branches import constant_branches
 from keras_iobox._graph.copying import check_independent, compile_like
 from keras_iobox._graph.dead_units import find_dead
 from keras_iobox._graph.equivalence import check_copy, difference, probe_inputs
 from keras_iobox._graph.graph import is_plain_graph
 from keras_iobox._graph.layers import kernels, non_finite
+from keras_iobox._graph.skipping import with_layers_skipped
 from keras_iobox._graph.surgeon import Surgeon
 from keras_iobox._graph.trial import pin_what_fails, tried_copy
 from keras_iobox._graph.units import Units
@@ -87,20 +89,29 @@ def _without_dead_units(units: Units) -> tuple[keras.Model | None, str | None]:
 
 def without_constant_branches(model: keras.Model, inputs: Any = None) -> keras.Model:
     """A copy that has x + c wherever `model` has x + f(x) with a constant f; or `model` itself."""
-    if not is_plain_graph(model) or all(to_numpy(k.variable).any() for k in kernels(model)):
-        return model
-    units = Units(model, inputs, open_blocks=False)
+    small = model
+    if is_plain_graph(small) and _has_an_empty_kernel(small):
+        small = _with_sums_replaced(Units(small, inputs, open_blocks=False)) or small
+    if has_own_code(small) and _has_an_empty_kernel(small):
+        small = with_layers_skipped(Units(small, inputs)) or small
+    if small is not model and model.compiled:
+        compile_like(small, model)
+    return small
+
+
+def _has_an_empty_kernel(model: keras.Model) -> bool:
+    return not all(to_numpy(kernel.variable).any() for kernel in kernels(model))
+
+
+def _with_sums_replaced(units: Units) -> keras.Model | None:
     if not (constants := constant_branches(units)):
-        return model
+        return None
     try:
         twin = Surgeon(units, np.ones(units.count, bool), {}, constants).copy()
     except ValueError:  # Only the branch used some input of a nested model.
-        return model
-    if difference(model, twin, units.probe):  # Under a mask, a sum leaves out padded positions.
-        return model
-    if model.compiled:
-        compile_like(twin, model)
-    return twin
+        return None
+    # Under a mask, a sum leaves out padded positions.
+    return None if difference(units.model, twin, units.probe) else twin
 
 
 def whole_copy(model: keras.Model) -> keras.Model:

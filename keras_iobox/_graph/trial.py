@@ -90,24 +90,27 @@ def tried_copy(
     """A narrow copy that loads and computes what the model does with `weights`; or why not."""
     if units.probe is None:
         return None, "no inputs could be made up to try a narrower copy on"
-    model, surgeon = units.model, Surgeon(units, alive, shifts)
+    surgeon = Surgeon(units, alive, shifts)
     try:
         twin = surgeon.copy()
-        problem = (
-            _inner_difference(units, alive, weights, twin, surgeon.twins())
-            or difference(model, twin, units.probe, False, weights)
-            or difference(model, twin, units.probe, True, weights)
-        )
-        # Code can take another path for real values or lengths.
-        if not problem and (real := real_inputs(model)) is not None:
-            problem = difference(model, twin, real, False, weights)
+        inside = _inner_difference(units, alive, weights, twin, surgeon.twins())
+        problem = f"in a narrower copy, {inside}" if inside else why_unusable(units, twin, weights)
     except Exception as error:  # From the user's own code, on any backend.
-        return None, f"a narrower copy fails with {_summary(error)}"
-    if problem:
-        return None, f"in a narrower copy, {problem}"
+        return None, f"a narrower copy fails with {summary(error)}"
+    return (None, problem) if problem else (twin, None)
+
+
+def why_unusable(units: Units, twin: keras.Model, weights: Any = ()) -> str | None:
+    """How `twin` differs from the model with `weights`, or why it would not load."""
+    model = units.model
+    # Code can take another path for real values or lengths.
+    trials = (units.probe, False), (units.probe, True), (real_inputs(model), False)
+    for inputs, training in trials:
+        if inputs is not None and (problem := difference(model, twin, inputs, training, weights)):
+            return f"in a narrower copy, {problem}"
     if (problem := _why_not_loaded(twin)) and not _why_not_loaded(model):
-        return None, f"a narrower copy would not load again: {problem}"
-    return twin, None
+        return f"a narrower copy would not load again: {problem}"
+    return None
 
 
 def _inner_difference(
@@ -151,12 +154,12 @@ def _why_not_loaded(model: keras.Model) -> str | None:
             loaded = keras.saving.deserialize_keras_object(config)
             build_all(loaded, model.get_build_config())
     except Exception as error:  # From the user's own code.
-        return _summary(error)
+        return summary(error)
     saved, built = (sorted(tuple(w.shape) for w in m.weights) for m in (model, loaded))
     return None if saved == built else "its config gives weights of other shapes"
 
 
-def _summary(error: BaseException) -> str:
+def summary(error: BaseException) -> str:
     """The first cause, in one line. Keras puts a heading above it and the arguments below."""
     while (cause := error.__cause__) is not None:
         error = cause

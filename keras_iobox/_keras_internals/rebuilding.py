@@ -71,6 +71,14 @@ def become(layer: keras.Layer, other: keras.Layer) -> None:
     vars(layer).update(vars(other) | own)
 
 
+def become_another_kind(layer: keras.Layer, other: keras.Layer) -> None:
+    """Like `become`, for an `other` of a different class."""
+    become(layer, other)
+    object.__setattr__(layer, "__class__", type(other))
+    for wrapped_method in ("build", "quantize"):
+        vars(layer).pop(wrapped_method, None)
+
+
 def set_input_shapes(model: keras.Model, shapes: list[Any]) -> None:
     """Nothing is set if it is a Sequential model that its first call has yet to build."""
     if (function := as_function(model)) is None:

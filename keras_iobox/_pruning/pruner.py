@@ -59,14 +59,22 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class _Ranking:
+class Ranking:
     """Each group's living units in the order to remove them, and what each removal costs."""
 
+    unit_count: int
     groups: list[Group]
     statistics: list[list[InputStatistics]]
     orders: list[np.ndarray]
     costs: list[np.ndarray]
     badness: np.ndarray | None
+
+    def first(self, counts: np.ndarray) -> np.ndarray:
+        """A mask over all units, of the first `counts` of each group."""
+        removed = np.zeros(self.unit_count, bool)
+        for group, order, count in zip(self.groups, self.orders, counts, strict=True):
+            removed[group.units[order[:count]]] = True
+        return removed
 
 
 class Removal(NamedTuple):
@@ -78,6 +86,13 @@ class Removal(NamedTuple):
 
 
 class Pruner:
+    """Ranks the units of `groups`, and gives the weights that do without some. It changes none.
+
+    Attributes:
+        branches: By a group's number, the residual branch that goes with the last of its units.
+        skipped: Why each other chosen layer keeps its width.
+    """
+
     def __init__(self, model: keras.Model, data: Any, recipe: Recipe) -> None:
         self._recipe = recipe
         self._rng = np.random.default_rng(recipe.seed)
@@ -99,9 +114,9 @@ class Pruner:
         # Only a refit can make a branch the same constant in training and in inference.
         may_go = recipe.refit and not isinstance(recipe.method, Genetic)
         branches = branches_by_group(self.units, self.groups) if may_go else {}
-        self._branches = {i: own for i, own in branches.items() if own.reader.kernel.trainable}
+        self.branches = {i: own for i, own in branches.items() if own.reader.kernel.trainable}
         self._allocator = Allocator(
-            recipe.budget, self.units, self.groups, self._batches[0].x, self._branches
+            recipe.budget, self.units, self.groups, self._batches[0].x, self.branches
         )
         self._row_weights: RowWeights = {}
         self._check_labels()
@@ -127,7 +142,7 @@ class Pruner:
                 f"of `data` do not fit the model: {cause}"
             ) from cause
 
-    def _rank(self) -> _Ranking:
+    def rank(self) -> Ranking:
         units, method = self.units, self._recipe.method
         alive = units.alive()
         groups = [replace(group, units=group.units[alive[group.units]]) for group in self.groups]
@@ -137,7 +152,7 @@ class Pruner:
             badness = measure_badness(units, groups, self._batches, error) if error else None
         self._row_weights = measured.row_weights
         free_memory(units.model)
-        ranking = _Ranking(groups, [], [], [], badness)
+        ranking = Ranking(units.count, groups, [], [], [], badness)
         for group in groups:
             own = measured.statistics(group, self._recipe.refit)
             if isinstance(method, Badness) and badness is not None:
@@ -154,12 +169,6 @@ class Pruner:
         free_memory(units.model)
         return ranking
 
-    def _first(self, ranking: _Ranking, counts: np.ndarray) -> np.ndarray:
-        removed = np.zeros(self.units.count, bool)
-        for group, order, count in zip(ranking.groups, ranking.orders, counts, strict=True):
-            removed[group.units[order[:count]]] = True
-        return removed
-
     @functools.cached_property
     def _unpruned(self) -> list[np.ndarray]:
         return self._calibration.outputs(self._calibration.withheld)
@@ -171,19 +180,19 @@ class Pruner:
 
     def removals_keeping(self, shares: np.ndarray) -> list[Removal]:
         """Those that keep each of `shares` of the parameters that can go."""
-        ranking, removals = self._rank(), []
+        ranking, removals = self.rank(), []
         steps, sizes = self._allocator.removals_keeping(ranking.costs, shares)
         for counts, size in zip(steps, sizes, strict=True):
             pairs = zip(ranking.costs, counts, strict=True)
             error = sum(float(costs[:count].sum()) for costs, count in pairs)
-            removals.append(Removal(self._first(ranking, counts), size, max(error, 0) ** 0.5))
+            removals.append(Removal(ranking.first(counts), size, max(error, 0) ** 0.5))
         return removals
 
     def choose(self, verbose: int, labelled: Batch | None = None) -> Choice:
         """`labelled` rows, if there are any, show how accurate the model is."""
-        method, ranking = self._recipe.method, self._rank()
+        method, ranking = self._recipe.method, self.rank()
         most = allowed_distance(self._recipe.budget, self._calibration, labelled)
-        first = functools.partial(self._first, ranking)
+        first = ranking.first
 
         @functools.cache
         def distance_at(removed: bytes) -> float:
@@ -229,15 +238,16 @@ class Pruner:
         keep, history = genetic_search.search(fitness, greedy, method, self._rng, verbose)
         choice.removed[group.units], choice.history[group.name] = ~keep, history
 
-    def changes(self, removed: np.ndarray) -> Changes:
-        if self._recipe.refit:
-            branches = self._branches.values()
-            gone = removed | ~self.units.alive() if branches else removed
-            emptied = [own for own in branches if gone[self.units.of[own.reader.slots]].all()]
-            changes = refitted(self.units, removed, self._batches, self._row_weights, emptied)
-            free_memory(self.units.model)
-            return changes
-        return masked(self.units, removed)
+    def changes(self, removed: np.ndarray, refit: bool = True) -> Changes:
+        """New weights in which the `removed` units are dead. Without `refit`, only masks."""
+        branches = self.branches.values()
+        gone = removed | ~self.units.alive() if branches else removed
+        emptied = [own for own in branches if gone[self.units.of[own.reader.slots]].all()]
+        if not (refit and self._recipe.refit):
+            return masked(self.units, removed, emptied)
+        changes = refitted(self.units, removed, self._batches, self._row_weights, emptied)
+        free_memory(self.units.model)
+        return changes
 
 
 def _needs_labels(method: Badness | Genetic | None) -> bool:

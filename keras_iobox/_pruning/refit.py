@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -43,11 +43,15 @@ def masks(units: Units, removed: np.ndarray) -> dict[Reader, np.ndarray]:
     return {reader: mask for reader, mask in found.items() if mask is not None}
 
 
-def masked(units: Units, removed: np.ndarray) -> Changes:
-    return {
+def masked(units: Units, removed: np.ndarray, emptied: Sequence[Branch] = ()) -> Changes:
+    """Zeros for the weights that read `removed` units. The `emptied` branches become constants."""
+    changes = {
         id(reader.kernel): (reader.kernel, np.where(mask, 0, to_numpy(reader.kernel)))
         for reader, mask in masks(units, removed).items()
     }
+    for branch in _normalized(emptied):
+        changes.update(_centred(branch))
+    return changes
 
 
 def refitted(
@@ -62,10 +66,7 @@ def refitted(
     The original and the pruned model advance together, so that each layer is fitted from the
     pruned model's inputs to the original's results, and makes up for errors before it.
     """
-    changes = masked(units, removed)
-    normalized = [branch for branch in emptied if branch.norm and branch.norm.trainable]
-    for branch in normalized:
-        changes.update(_centred(branch))
+    changes, normalized = masked(units, removed, emptied), _normalized(emptied)
     to_solve = [r for r in units.readers if id(r.kernel) in changes and r.kernel.trainable]
     to_solve = [r for r in to_solve if all(r is not branch.reader for branch in normalized)]
     kept = {reader: ~removed[units.of[reader.slots]] for reader in to_solve}
@@ -102,6 +103,10 @@ def refitted(
     for reader in list(tables):  # A loop in a block's code called it less often than when traced.
         solve(reader)
     return changes
+
+
+def _normalized(branches: Sequence[Branch]) -> list[Branch]:
+    return [branch for branch in branches if branch.norm and branch.norm.trainable]
 
 
 def _centred(branch: Branch) -> Changes:

@@ -54,3 +54,61 @@ def test_a_head_counts_as_its_channels_toward_a_multiple():
     model = keras.Model(inputs, layers.MultiHeadAttention(8, 4, name="heads")(inputs, inputs))
     small = iobox.prune_units(model, X, fraction=iobox.Budget(0.7, multiple_of=8), verbose=0)
     assert small.get_layer("heads").num_heads == 2
+
+
+@keras.saving.register_keras_serializable("tests")
+class PreNorm(keras.Layer):
+    """One Dropout serves both branches, and the config asks the layers for their widths."""
+
+    def __init__(self, heads=2, hidden=8, **options):
+        super().__init__(**options)
+        self.attention, self.dropout = layers.MultiHeadAttention(heads, 4), layers.Dropout(0.1)
+        self.norms = [layers.LayerNormalization(), layers.LayerNormalization()]
+        self.up, self.down = layers.Dense(hidden, "gelu"), layers.Dense(6)
+
+    def call(self, x):
+        normalized = self.norms[0](x)
+        x = x + self.dropout(self.attention(query=normalized, value=normalized))
+        return x + 0.5 * self.dropout(self.down(self.up(self.norms[1](x))))
+
+    def get_config(self):
+        return super().get_config() | {"heads": self.attention.num_heads, "hidden": self.up.units}
+
+
+def two_blocks(kind=PreNorm):
+    """The first one's attention does next to nothing, and the second one's feed-forward half."""
+    model = keras.Sequential([keras.Input((None, 6)), kind(), kind()])
+    first, second = zoo.randomize(model, np.random.default_rng(0)).layers
+    for kernel in (first.attention.output_dense.kernel, second.down.kernel):
+        kernel.assign(array(kernel) * 1e-3)
+    return model
+
+
+def test_a_branch_inside_a_block_goes_with_its_normalization(tmp_path):
+    model = two_blocks()
+    small = iobox.prune_units(model, X, fraction=iobox.Budget(0.49, of="flops"), verbose=0)
+    assert small.count_params() == model.count_params() // 2 + 2 * 6
+    small.save(tmp_path / "m.keras")
+    loaded = keras.models.load_model(tmp_path / "m.keras")
+    assert predict(loaded, X[:, :3]) == pytest.approx(predict(model, X[:, :3]), abs=0.02)
+    with pytest.raises(ValueError, match="removed as a whole"):
+        loaded.layers[0].attention(X, X, return_attention_scores=True)
+
+    smaller = iobox.prune_units(loaded, X, fraction=0.5, verbose=0)
+    assert (smaller.layers[0].up.units, smaller.layers[1].attention.num_heads) == (4, 1)
+    smaller.compile("sgd", "mse", run_eagerly=True)
+    before = [array(weight).copy() for weight in smaller.layers[0].attention.weights]
+    smaller.train_on_batch(X, X)
+    assert not np.allclose(before, [array(smaller.layers[0].attention.bias)])
+
+
+def test_a_branch_whose_layer_the_code_looks_into_keeps_one_unit():
+    class Prying(PreNorm):
+        def call(self, x):
+            return super().call(x)[..., : self.down.kernel.shape[1]]
+
+    model = two_blocks(Prying)
+    with pytest.warns(UserWarning, match="still run.*AttributeError"):
+        small = iobox.prune_units(model, X, fraction=iobox.Budget(0.49, of="flops"), verbose=0)
+    assert small.layers[1].down.kernel.shape == (1, 6)
+    assert predict(small, X) == pytest.approx(predict(model, X), abs=0.02)
