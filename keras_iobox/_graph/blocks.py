@@ -17,22 +17,19 @@ import keras
 
 from keras_iobox._data import to_tensors
 from keras_iobox._graph.graph import Boundary, Graph, Step, Value, has_own_steps, is_plain_graph
+from keras_iobox._graph.heads import Heads, find_heads
 from keras_iobox._graph.layers import parts
 from keras_iobox._graph.probes import inference, together
 from keras_iobox._graph.rules import rule_for
 from keras_iobox._graph.running import all_time_steps_at_once
 from keras_iobox._keras_internals.layers import as_function, child_layers, comes_with_keras, on_call
-from keras_iobox._keras_internals.tracing import SymbolicCall, is_symbolic, symbolic_like, trace
-
-
-class _RealCall(NamedTuple):
-    """A call of a layer on real tensors, and the calls of other layers that it made."""
-
-    layer: keras.Layer
-    args: tuple
-    kwargs: dict[str, Any]
-    outputs: Any
-    inner: list["_RealCall"]
+from keras_iobox._keras_internals.tracing import (
+    RealCall,
+    SymbolicCall,
+    is_symbolic,
+    symbolic_like,
+    trace,
+)
 
 
 class _Inside(NamedTuple):
@@ -94,7 +91,7 @@ class OpenGraph(Graph):
     """For following units, and not for running. `probe()` gives inputs to try, or None."""
 
     def __init__(self, model: keras.Model, probe: Callable[[], Any]) -> None:
-        self._real: dict[int, deque[_RealCall]] = defaultdict(deque)
+        self._real: dict[int, deque[RealCall]] = defaultdict(deque)
         self._probe = probe() if any(map(is_block, parts(model))) else None
         super().__init__(model)
         if not is_plain_graph(model):
@@ -115,7 +112,7 @@ class OpenGraph(Graph):
         self._real.clear()
 
     @contextmanager
-    def _within(self, calls: list[_RealCall]) -> Iterator[None]:
+    def _within(self, calls: list[RealCall]) -> Iterator[None]:
         """Take each layer's next real call from `calls`, or from the nested graphs among them."""
         outer, self._real = self._real, defaultdict(deque)
         for call in _unfolded(calls):
@@ -140,11 +137,12 @@ class OpenGraph(Graph):
         self.in_code.update(self.steps[first:])
         return results
 
-    def _open(self, real: _RealCall, args: tuple, kwargs: dict[str, Any]) -> list[Value]:
+    def _open(self, real: RealCall, args: tuple, kwargs: dict[str, Any]) -> list[Value]:
         """Add the steps inside one call of a block, and give its outputs."""
         block = real.layer
         inside = _traced(real) or _handovers(real)
-        values = _Values()
+        values, heads = _Values(), find_heads(real)
+        projected: dict[int, Value] = {}
         hidden = f"the code of {_label(block)} cannot be followed"
 
         for key, argument in (dict(enumerate(args)) | kwargs).items():
@@ -164,7 +162,14 @@ class OpenGraph(Graph):
                     arguments = symbolic_like(arguments)
                 made = _tensors(outputs)
                 inner_args, inner_kwargs = values.of(arguments)
-                values.name(made, self._follow_call(operation, inner_args, inner_kwargs, made))
+                if heads and operation is heads.output.layer:
+                    mixed = keras.tree.flatten((inner_args, inner_kwargs.get("inputs")))[0]
+                    inner_args, inner_kwargs = (self._attend(heads, projected, mixed),), {}
+                results = self._follow_call(operation, inner_args, inner_kwargs, made)
+                if heads and any(operation is own.layer for own in heads.inputs):
+                    projected[id(operation)] = results[0]  # The code that reads it gets no slots.
+                else:
+                    values.name(made, results)
             for call in itertools.chain(*self._real.values()):
                 reason = f"{_label(block)} also calls {call.layer.name!r} on constants"
                 self.unseen.update(dict.fromkeys(map(id, call.layer.weights), reason))
@@ -174,6 +179,13 @@ class OpenGraph(Graph):
             made = [tensor for *_, outputs in inside.calls for tensor in outputs]
             self._fix(values.of(made), f"{_label(block)} may use it otherwise in training")
         return values.of(_tensors(symbolic_like(inside.outputs)))
+
+    def _attend(self, heads: Heads, projected: dict[int, Value], mixed: Value) -> Value:
+        """One step from the projections to what stands for `mixed`, which the code made of them."""
+        inputs = [projected[id(own.layer)] for own in heads.inputs]
+        result = Value(mixed.shape, mixed.dtype, after_mask=True)
+        self.steps.append(Step(heads, (*inputs, mixed), {}, [result]))
+        return result
 
     def _fix(self, values: Any, reason: str) -> None:
         self.fixed += [(value, reason) for value in values if isinstance(value, Value)]
@@ -187,13 +199,13 @@ def _tensors(nest: Any) -> list[Any]:
     return [leaf for leaf in keras.tree.flatten(nest) if hasattr(leaf, "shape")]
 
 
-def _unfolded(calls: list[_RealCall]) -> Iterator[_RealCall]:
+def _unfolded(calls: list[RealCall]) -> Iterator[RealCall]:
     for call in calls:
         yield from [call] if as_function(call.layer) is None else _unfolded(call.inner)
 
 
-def _real_run(model: keras.Model, inputs: Any) -> _RealCall:
-    stack: list[list[_RealCall]] = [[]]
+def _real_run(model: keras.Model, inputs: Any) -> RealCall:
+    stack: list[list[RealCall]] = [[]]
 
     def spy(layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         stack.append([])
@@ -201,7 +213,7 @@ def _real_run(model: keras.Model, inputs: Any) -> _RealCall:
             outputs = call(*args, **kwargs)
         finally:
             inner = stack.pop()
-        stack[-1].append(_RealCall(layer, args, kwargs, outputs, inner))
+        stack[-1].append(RealCall(layer, args, kwargs, outputs, inner))
         return outputs
 
     with together(on_call(layer, functools.partial(spy, layer)) for layer in parts(model)):
@@ -209,7 +221,7 @@ def _real_run(model: keras.Model, inputs: Any) -> _RealCall:
     return stack[0][0]
 
 
-def _has_spare_parts(real: _RealCall, inside: _Inside) -> bool:
+def _has_spare_parts(real: RealCall, inside: _Inside) -> bool:
     """Whether `call` leaves a layer or a result unused, as that of a VAE does its variances."""
     used = {id(weight) for call in real.inner for weight in call.layer.weights}
     weights = (weight for child in child_layers(real.layer) for weight in child.weights)
@@ -223,7 +235,7 @@ def _unread(calls: list[SymbolicCall], returned: list[Any]) -> list[Any]:
     return [t for t in made if id(t) not in read and keras.backend.is_float_dtype(t.dtype)]
 
 
-def _traced(real: _RealCall) -> _Inside | None:
+def _traced(real: RealCall) -> _Inside | None:
     args, kwargs = symbolic_like((real.args, real.kwargs))
     results = [(call.layer, call.outputs) for call in real.inner]
     try:
@@ -235,7 +247,7 @@ def _traced(real: _RealCall) -> _Inside | None:
     return _Inside(dict(enumerate(args)) | kwargs, calls, outputs, losses)
 
 
-def _handovers(real: _RealCall) -> _Inside:
+def _handovers(real: RealCall) -> _Inside:
     """The layers that a block calls, joined only where one is given another's very output."""
     symbols: dict[int, Any] = {}
 

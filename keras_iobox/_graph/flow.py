@@ -7,7 +7,7 @@ those that can only be removed together (`Flow.tie`). A set of coupled slots is 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import keras
@@ -222,6 +222,13 @@ class Flow:
 
     def add_producer(self, producer: Producer) -> None:
         self._dependencies.producers.setdefault(id(producer.layer), producer)
+
+    def merge_units(self, layer: keras.Layer, count: int) -> None:
+        # An earlier layer's units have turned out to be the channels of `count` heads.
+        producers = self._dependencies.producers
+        if old := producers.get(id(layer)):
+            each = len(old.slots) // count
+            producers[id(layer)] = replace(old, slots=old.slots[::each], span=old.span * each)
 
 
 def from_end(axis: int, value: Value) -> int:

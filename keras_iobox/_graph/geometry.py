@@ -144,7 +144,8 @@ class Einsum(Geometry):
 
     Attributes:
         summed, made: The letters of the axes that it sums over, and of those that it adds.
-        made_come_last: Whether the latter end the output, in the kernel's order.
+        sums_inputs: Whether no axis that it shares with the input is left in the output.
+        made_come_last: Whether the added axes end the output, in the kernel's order.
     """
 
     def __init__(self, layer: Any, kernel: keras.Variable) -> None:
@@ -153,8 +154,9 @@ class Einsum(Geometry):
         self.output_axes = tuple(i for i, letter in enumerate(self._own) if letter in self._outputs)
         self.summed = "".join(letter for letter in self._own if letter in inputs)
         lines_up = inputs.endswith(self.summed) and self._own.startswith(self.summed)
+        self.sums_inputs = bool(self.summed) and not set(self.summed) & set(self._outputs)
         self.is_matrix = lines_up and not set(self.summed) & set(self._outputs)
-        self.made = self._own[len(self.summed) :]
+        self.made = "".join(letter for letter in self._own if letter not in inputs)
         self.made_come_last = bool(self.made) and self._outputs.endswith(self.made)
 
     @property

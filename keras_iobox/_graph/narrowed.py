@@ -10,11 +10,16 @@ subclass of itself, whose config has one more key. Saved files hold it, so it mu
     }
 
 An address is the attribute names, list positions and dict keys that lead to a layer, joined by
-slashes. A nested Sequential or Functional model has `{"input_shapes": [...]}` instead, and a layer
-that is gone has `{"skipped": the config of the Skipped layer in its place}`.
+slashes. In place of the two configs, there may be:
+
+    {"input_shapes": [...]}, for a nested Sequential or Functional model;
+    {"skipped": the config of a Skipped layer}, for a layer that is gone;
+    {"heads": their number, "attributes": {name: value}}, for a block that computes attention.
 """
 
 import functools
+import inspect
+import itertools
 import weakref
 from collections import deque
 from contextlib import nullcontext
@@ -23,6 +28,7 @@ from typing import Any
 import keras
 
 from keras_iobox._graph.layers import parts
+from keras_iobox._graph.probes import together
 from keras_iobox._graph.skipped import Skipped
 from keras_iobox._keras_internals.copies import (
     Config,
@@ -52,6 +58,8 @@ from keras_iobox._keras_internals.rebuilding import (
 _KEY = "narrowed"
 # How each layer that was built again differs from what its block makes.
 _CHANGES: weakref.WeakKeyDictionary[keras.Layer, Config] = weakref.WeakKeyDictionary()
+# The attributes of a block that shrank with its heads, as its constructor set them.
+_FULL_SIZES: weakref.WeakKeyDictionary[keras.Layer, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
 @keras.saving.register_keras_serializable("keras_iobox")
@@ -60,7 +68,8 @@ class Narrowed:
 
     def get_config(self: Any) -> Config:
         original, found = original_class(self), addresses(self)
-        changed = (layer for layer in parts(self)[1:] if layer in _CHANGES)
+        changed = [layer for layer in parts(self)[1:] if layer in _CHANGES]
+        changed += [self] if self in _FULL_SIZES else []
         record = {
             "class": {
                 "module": original.__module__,
@@ -70,7 +79,9 @@ class Narrowed:
             "build_config": self.get_build_config(),
             "layers": {found[id(layer)]: _CHANGES[layer] for layer in changed},
         }
-        return original.get_config(self) | {_KEY: record}
+        sizes = ((own, *size) for own in changed for size in _FULL_SIZES.get(own, {}).items())
+        with together(itertools.starmap(replaced, sizes)):
+            return original.get_config(self) | {_KEY: record}
 
     @classmethod
     def from_config(cls, config: Config) -> keras.Layer:
@@ -119,6 +130,9 @@ def narrow(block: keras.Layer, changes: dict[str, Config]) -> None:
             continue
         if "input_shapes" in change:
             set_input_shapes(layer, change["input_shapes"])
+        elif "heads" in change:
+            change = change | {"attributes": earlier.get("attributes", {}) | change["attributes"]}
+            _set_sizes(layer, change["attributes"])
         elif "skipped" in change:
             _skip(layer, change["skipped"])
         else:
@@ -162,6 +176,13 @@ def _build_again(layer: keras.Layer, change: Config) -> None:
     become(layer, other)
 
 
+def _set_sizes(block: keras.Layer, sizes: dict[str, int]) -> None:
+    full = _FULL_SIZES.setdefault(block, {})
+    for name, size in sizes.items():
+        full.setdefault(name, getattr(block, name))
+        setattr(block, name, size)
+
+
 def _skip(layer: keras.Layer, config: Config) -> None:
     other = Skipped(**config, name=layer.name, trainable=layer.trainable, dtype=layer.dtype_policy)
     for name, setting in vars(layer).items():  # A block's `get_config` may ask for its width.
@@ -193,7 +214,7 @@ def _subclass(original: Any) -> type:
         return Narrowed.get_config(self)
 
     body = {"narrowed_from": original, "get_config": get_config, "__module__": "keras_iobox"}
-    if is_cached_attention(original):
+    if "cache" in inspect.signature(original.call).parameters:
         body["call"] = _with_wide_cache(original.call)
     if hasattr(original, "save_to_preset"):
         body["save_to_preset"] = _refuse_preset
@@ -215,12 +236,17 @@ def _with_wide_cache(attend: Any) -> Any:
     Its shape is (rows, 2, positions, heads, head width). Narrow attention uses the first heads.
     """
 
+    signature = inspect.signature(attend)
+
     @functools.wraps(attend)
-    def call(self: Any, *args: Any, cache: Any = None, **kwargs: Any) -> Any:
-        if cache is None:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(self, *args, **kwargs)
+        cache, heads = given.arguments.get("cache"), _CHANGES.get(self, {}).get("heads")
+        heads = self.num_heads if is_cached_attention(original_class(self)) else heads
+        if cache is None or heads is None:
             return attend(self, *args, **kwargs)
-        used, spare = keras.ops.split(cache, [self.num_heads], axis=3)
-        *outputs, used = attend(self, *args, cache=used, **kwargs)
-        return *outputs, keras.ops.concatenate([used, spare], axis=3)
+        given.arguments["cache"] = cache[:, :, :, :heads]
+        *outputs, used = attend(*given.args, **given.kwargs)
+        return *outputs, keras.ops.concatenate([used, cache[:, :, :, heads:]], axis=3)
 
     return call

@@ -9,6 +9,7 @@ from keras_iobox._data import to_numpy
 from keras_iobox._graph.branches import plus_constant
 from keras_iobox._graph.copying import built_layer, copy_state, copying, fresh_layer
 from keras_iobox._graph.graph import Step, Value, entering, is_plain_graph
+from keras_iobox._graph.heads import Heads
 from keras_iobox._graph.layers import parts
 from keras_iobox._graph.narrowed import addresses, narrow
 from keras_iobox._graph.rules import rule_for
@@ -159,6 +160,11 @@ class Surgeon:
                     "config": self._config_changes(layer),
                     "build_config": self._build_config(step),
                 }
+        for step in self._units.graph.steps:
+            heads = step.operation
+            is_inside = isinstance(heads, Heads) and id(heads.block) in found
+            if is_inside and (change := self._config_changes(heads))["heads"] < heads.count:
+                changes[found[id(heads.block)]] = change
         entered = {
             step.operation: step.outputs[0] for step in self._units.graph.steps if step.outputs
         }

@@ -90,18 +90,20 @@ def _einsum(layer: layers.EinsumDense, flow: Flow) -> None:
     """Channels lie along the first of the summed axes, and units along the first of the made."""
     geometry = Einsum(layer, layer.kernel)
     summed, made = geometry.summed, geometry.made
-    if not (geometry.is_matrix and summed and geometry.made_come_last):
+    if not (geometry.sums_inputs and geometry.made_come_last):
         return
-    input_sizes, output_sizes = layer.kernel.shape[: len(summed)], layer.kernel.shape[len(summed) :]
+    output_sizes = [layer.kernel.shape[axis] for axis in geometry.output_axes]
     axis, span = -len(made), math.prod(output_sizes[1:])
-    slots, units = flow.input(-len(summed)), flow.new(output_sizes[0])
-    flow.carry(layer.kernel, slots, 0)
-    flow.carry(layer.kernel, units, axis)
+    units = flow.new(output_sizes[0])
+    flow.carry(layer.kernel, units, geometry.output_axes[0])
     if made[0] in (layer.bias_axes or ""):
         flow.carry(layer.bias, units, axis)
-    offset = layer.bias if set(layer.bias_axes or "") == set(made) else None
-    rows = slots.repeat(math.prod(input_sizes[1:]))
-    flow.add_reader(Reader(geometry, rows, units.repeat(span), offset))
+    if geometry.is_matrix:  # If not, as when the heads come first, its inputs keep their width.
+        slots = flow.input(-len(summed))
+        flow.carry(layer.kernel, slots, 0)
+        offset = layer.bias if set(layer.bias_axes or "") == set(made) else None
+        rows = slots.repeat(geometry.input_width // layer.kernel.shape[0])
+        flow.add_reader(Reader(geometry, rows, units.repeat(span), offset))
 
     def output_shape(width: int) -> dict[str, Any]:
         shape = list(layer.get_config()["output_shape"])

@@ -33,6 +33,11 @@ def on_preactivation(layer: keras.Layer, change: Callable[[Any], Any]) -> Abstra
     return replaced(layer, "activation", lambda tensor: activation(change(tensor)))
 
 
+def taking_any_shape(layer: keras.Layer) -> AbstractContextManager:
+    """Switch off the check of a built layer's inputs."""
+    return replaced(layer, "_input_spec", None)
+
+
 def comes_with_keras(class_or_function: Any) -> bool:
     return str(class_or_function.__module__).startswith("keras.")
 

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -11,6 +11,16 @@ from keras_iobox._keras_internals.layers import replaced
 
 # An operation, its arguments, its keyword arguments and its flat outputs, as in `graph_calls`.
 SymbolicCall = tuple[Any, tuple, dict, list]
+
+
+class RealCall(NamedTuple):
+    """A call of a layer on real tensors, and the calls of other layers that it made."""
+
+    layer: keras.Layer
+    args: tuple
+    kwargs: dict[str, Any]
+    outputs: Any
+    inner: list["RealCall"]
 
 
 def is_symbolic(leaf: Any) -> bool:
