@@ -72,10 +72,12 @@ class Heads:
 def _heads(heads: Heads, flow: Flow) -> None:
     units = flow.new(heads.count)
     for projection, value in zip(heads.inputs, flow.step.inputs, strict=False):
+        slots = flow.input(projection.axis, value)
         if projection.times:
-            slots = flow.input(projection.axis, value)
             flow.tie(slots, projection.spread(units, len(slots)))
             flow.merge_units(projection.layer, heads.count * projection.times)
+        else:
+            flow.pin(slots, f"all heads of {heads.name!r} share it")
     flow.resize(units, lambda count: {"heads": count, "attributes": heads.attributes(count)})
     axis = heads.output.axis
     flow.output(heads.output.spread(units, flow.step.outputs[0].shape[axis]), axis)

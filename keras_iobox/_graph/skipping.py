@@ -10,7 +10,7 @@ import numpy as np
 from keras_iobox._data import to_numpy, to_tensors
 from keras_iobox._graph.branches import gives_its_layers_output
 from keras_iobox._graph.geometry import channel_axis
-from keras_iobox._graph.graph import Graph, Step
+from keras_iobox._graph.graph import Graph, Step, Value
 from keras_iobox._graph.narrowed import addresses, narrow
 from keras_iobox._graph.probes import inference, on_output, record
 from keras_iobox._graph.running import all_time_steps_at_once
@@ -95,16 +95,20 @@ def _can_be_skipped(graph: Graph, step: Step) -> bool:
         return False
     if sum(other.operation is layer for other in graph.steps) > 1 or channel_axis(layer) != -1:
         return False
-    first = next(iter(step.arguments.values()))
-    if not step.inputs or first is not step.inputs[0] or "float" not in first.dtype:
+    first = _first_argument(step)
+    if not isinstance(first, Value) or "float" not in first.dtype:
         return False
     axes, shape = _position_axes(step), step.outputs[0].shape
     is_seen = graph.unseen.keys().isdisjoint(map(id, layer.weights))
     return is_seen and first.shape[:axes] == shape[:axes] and None not in shape[axes:]
 
 
+def _first_argument(step: Step) -> Any:
+    return next(iter(step.arguments.values()), None)
+
+
 def _position_axes(step: Step) -> int:
-    return min(len(step.inputs[0].shape), len(step.outputs[0].shape)) - 1
+    return min(len(_first_argument(step).shape), len(step.outputs[0].shape)) - 1
 
 
 def _config(step: Step, use_bias: bool) -> Config:
