@@ -140,7 +140,7 @@ class OpenGraph(Graph):
     def _open(self, real: RealCall, args: tuple, kwargs: dict[str, Any]) -> list[Value]:
         """Add the steps inside one call of a block, and give its outputs."""
         block = real.layer
-        inside = _traced(real) or _handovers(real)
+        inside = _traced(real, False) or _traced(real, True) or _handovers(real)
         values, heads = _Values(), find_heads(real)
         projected: dict[int, Value] = {}
         hidden = f"the code of {_label(block)} cannot be followed"
@@ -235,13 +235,13 @@ def _unread(calls: list[SymbolicCall], returned: list[Any]) -> list[Any]:
     return [t for t in made if id(t) not in read and keras.backend.is_float_dtype(t.dtype)]
 
 
-def _traced(real: RealCall) -> _Inside | None:
+def _traced(real: RealCall, with_symbolic_weights: bool) -> _Inside | None:
     args, kwargs = symbolic_like((real.args, real.kwargs))
     results = [(call.layer, call.outputs) for call in real.inner]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The real run has given any that are true.
-            calls, outputs, losses = trace(real.layer, args, kwargs, results)
+            calls, outputs, losses = trace(real.layer, args, kwargs, results, with_symbolic_weights)
     except Exception:  # It uses a backend's own functions, or reads a tensor's values.
         return None
     return _Inside(dict(enumerate(args)) | kwargs, calls, outputs, losses)

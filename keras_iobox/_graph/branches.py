@@ -17,7 +17,7 @@ from keras_iobox._keras_internals.layers import op_name
 
 # What may stand between a branch's last kernel and its sum.
 _TAIL = (layers.Activation, layers.BatchNormalization, layers.Dropout, layers.ReLU, Boundary)
-_TAIL_OPS = ("Cast", "Multiply")  # With no other tensor, as in x + 0.5 * f(x).
+_TAIL_OPS = ("Cast", "Divide", "Multiply", "TrueDivide")  # By a number, or one for each channel.
 _ROUNDING_ERROR = 1e-3  # BatchNormalization divides a constant's own by the root of its epsilon.
 
 
@@ -75,7 +75,8 @@ def _branch_ending_in(graph: Graph, reader: Reader) -> Branch | None:
         if value in graph.outputs or len(graph.consumers[value]) != 1:
             return None
         (step,) = graph.consumers[value]
-        scales = op_name(step.operation) in _TAIL_OPS and len(step.inputs) == 1
+        by_channel = all(own is value or len(own.shape) < 2 for own in step.inputs)
+        scales = by_channel and op_name(step.operation) in _TAIL_OPS
         if type(step.operation) not in _TAIL and not scales:
             break
         tail.append(step)

@@ -39,12 +39,19 @@ def symbolic_like(nest: Any) -> Any:
 
 
 def trace(
-    block: keras.Layer, args: tuple, kwargs: dict, results: list[tuple[keras.Layer, Any]]
+    block: keras.Layer,
+    args: tuple,
+    kwargs: dict,
+    results: list[tuple[keras.Layer, Any]],
+    with_symbolic_weights: bool = False,
 ) -> tuple[list[SymbolicCall], list[Any], list[Any]]:
     """The calls that `block.call` makes, its flat outputs, and the losses that it adds.
 
     `results` are the layers that it called in a real run, each with what it returned. They give
     the shapes, so that no layer is traced in turn. Every layer is left as it was.
+
+    `self.scale * x` needs `with_symbolic_weights`, since a variable's operators take only real
+    tensors. Code that assigns to a weight, or reads its value, needs the real one.
     """
     waiting: dict[int, deque] = defaultdict(deque)
     for layer, outputs in results:
@@ -63,6 +70,9 @@ def trace(
     with ExitStack() as stack:
         stack.enter_context(_restored([block, *called]))
         stack.enter_context(replaced(block, "add_loss", losses.append))
+        for name, item in vars(block).items() if with_symbolic_weights else ():
+            if isinstance(item, keras.Variable):
+                vars(block)[name] = keras.KerasTensor(item.shape, item.dtype)
         for layer in called:
             stack.enter_context(replaced(layer, "compute_output_spec", answer_for(layer)))
         outputs = keras.tree.flatten(block.call(*args, **kwargs))

@@ -112,3 +112,23 @@ def test_a_branch_whose_layer_the_code_looks_into_keeps_one_unit():
         small = iobox.prune_units(model, X, fraction=iobox.Budget(0.49, of="flops"), verbose=0)
     assert small.layers[1].down.kernel.shape == (1, 6)
     assert predict(small, X) == pytest.approx(predict(model, X), abs=0.02)
+
+
+def test_a_block_that_scales_its_branch_by_a_weight_of_its_own_is_followed():
+    class Scaled(keras.Layer):
+        def build(self, shape):
+            self.scale = self.add_weight((6,), "ones")
+            self.up, self.down = layers.Conv1D(8, 3, padding="same"), layers.Dense(6)
+            self.norm = layers.BatchNormalization(momentum=0.0)
+
+        def call(self, x):
+            return x + self.scale * self.norm(self.down(keras.ops.gelu(self.up(x))))
+
+    model = keras.Sequential([keras.Input((5, 6)), faint := Scaled(), Scaled()])
+    model(X, training=True)
+    faint.scale.assign(np.full(6, 1e-3))
+    small = iobox.prune_units(model, X, fraction=iobox.Budget(0.5, of="flops"), verbose=0)
+    assert [len(block.up.weights) for block in small.layers] == [0, 2]
+    for training in (False, True):
+        expected = array(model(X, training=training))
+        assert array(small(X, training=training)) == pytest.approx(expected, abs=0.02)
