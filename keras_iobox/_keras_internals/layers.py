@@ -95,8 +95,9 @@ def on_state(layer: keras.layers.RNN, change: Callable[[Any], Any]) -> Iterator[
         first, *others = keras.tree.flatten(states)
         return call(inputs, keras.tree.pack_sequence_as(states, [change(first), *others]), **kwargs)
 
-    unrolled, not_fused = replaced(layer, "unroll", True), replaced(layer, "use_cudnn", False)
-    with unrolled, not_fused, on_call(layer.cell, step):
+    # PyTorch's loop is plain Python anyway, and its unrolled one fails backwards under a mask.
+    unrolled = replaced(layer, "unroll", keras.backend.backend() != "torch")
+    with unrolled, replaced(layer, "use_cudnn", False), on_call(layer.cell, step):
         yield
 
 

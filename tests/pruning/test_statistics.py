@@ -70,3 +70,14 @@ def test_padding_is_cut_off_only_if_the_model_ignores_it(ignores_padding):
     (batch,) = Calibration(model, x, False, rng, trim=True).batches
     assert batch.x["ids"].shape == (64, 8 if ignores_padding else 16)
     assert batch.x["ids"][batch.x["padding_mask"] > 0].sum() == x["ids"][is_real].sum()
+
+
+def test_a_bidirectional_layer_loses_units_under_a_mask():
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(1, 9, (64, 5)) * (np.arange(5) < rng.integers(2, 6, (64, 1)))
+    stack = [layers.Embedding(9, 4, mask_zero=True), layers.Bidirectional(layers.GRU(8))]
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), *stack, layers.Dense(2)])
+    small = iobox.prune_units(model, tokens, fraction=0.25, verbose=0)
+    assert small.layers[1].forward_layer.units == 6
+    error = predict(small, np.pad(tokens, ((0, 0), (0, 2)))) - predict(model, tokens)
+    assert error.std() < 0.3 * predict(model, tokens).std()
