@@ -176,9 +176,9 @@ def copy_variable(
 ) -> None:
     """Give `target` the `values`, by default those of `source`, and the settings of `source`."""
     values = keras.ops.copy(source.value) if values is None else narrow(values)
-    if tuple(values.shape) != tuple(target.shape):
+    if (shape := tuple(values.shape)) != tuple(target.shape):
         raise ValueError(
-            f"The weight {source.path} cannot be copied: its values have the shape {values.shape}, "
+            f"The weight {source.path} cannot be copied: its values have the shape {shape}, "
             f"and the layer made again from its config needs {tuple(target.shape)}. Have "
             "`get_config` return every setting. If the layer has a rule, it must `carry` each "
             "weight that shrinks, and `resize` a config that holds the width."
