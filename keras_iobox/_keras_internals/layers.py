@@ -49,7 +49,8 @@ def original_class(layer: Any) -> Any:
 
 def is_cached_attention(kind: type) -> bool:
     """Whether this is the attention of KerasHub's decoders, told without importing KerasHub."""
-    return kind.__module__.startswith("keras_hub.") and kind.__name__ == "CachedMultiHeadAttention"
+    names = "CachedMultiHeadAttention", "WhisperCachedMultiHeadAttention"
+    return kind.__module__.startswith("keras_hub.") and kind.__name__ in names
 
 
 def op_name(operation: Any) -> str | None:
