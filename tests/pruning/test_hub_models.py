@@ -39,22 +39,29 @@ def test_a_text_classifier_is_pruned_on_text_and_stays_a_task(tmp_path):
     assert backbone.count_params() - alone.count_params() == 2 * (2 * 268 + 16 * 33)
 
 
-@pytest.mark.parametrize(
-    ("build", "groups"),
-    [
-        (lambda: hub.models.GPT2CausalLM(hub.models.GPT2Backbone(20, 2, 4, 16, 32, 0.1, 8)), 4),
-        (lambda: hub.models.LlamaCausalLM(hub.models.LlamaBackbone(20, 1, 4, 16, 32, 2)), 2),
-    ],
-)
-def test_a_language_model_generates_with_its_cache(build, groups, tmp_path):
-    model, rng = build(), np.random.default_rng(0)
+def output_kernels(model):
+    return [weight for weight in model.weights if weight.path.endswith("attention_output/kernel")]
+
+
+LANGUAGE_MODELS = {
+    "gpt2": lambda: hub.models.GPT2CausalLM(hub.models.GPT2Backbone(20, 2, 4, 16, 32, 0.1, 8)),
+    "llama": lambda: hub.models.LlamaCausalLM(hub.models.LlamaBackbone(20, 2, 4, 16, 32, 2)),
+    "gemma": lambda: hub.models.GemmaCausalLM(hub.models.GemmaBackbone(20, 2, 4, 1, 16, 32, 4)),
+}
+
+
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+def test_a_language_model_generates_with_its_cache(name, tmp_path):
+    """Its first attention is a constant, and goes. The second one loses half of its heads."""
+    model, rng = LANGUAGE_MODELS[name](), np.random.default_rng(0)
     for weight in model.weights:
         weight.assign(array(weight) + rng.normal(0, 0.3, weight.shape))
+    silent = output_kernels(model)[0]
+    silent.assign(np.zeros(silent.shape))
     stage = iobox.PruneHiddenUnits(INPUTS, fraction=0.5)
     model.fit(INPUTS, TOKENS, batch_size=32, epochs=0, callbacks=[stage], verbose=0)
-    assert len(stage.result.layers) == groups
     small = reopened(iobox.remove_dead_units(model), tmp_path / "m.keras")
-    assert small.count_params() < 0.8 * model.count_params()
+    assert [kernel.shape for kernel in output_kernels(small)] == [(2, 4, 16)]
     small.compile(sampler="greedy")
     prompt = {"token_ids": TOKENS, "padding_mask": np.tile(np.arange(7) < 3, (32, 1))}
     generated = small.generate(prompt, stop_token_ids=None)["token_ids"]
