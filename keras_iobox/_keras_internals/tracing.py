@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import keras
+from keras.src.ops.node import Node
 
 from keras_iobox._keras_internals.layers import replaced
 
@@ -70,6 +71,8 @@ def trace(
     with ExitStack() as stack:
         stack.enter_context(_restored([block, *called]))
         stack.enter_context(replaced(block, "add_loss", losses.append))
+        if any(leaf is None for _, own in results for leaf in keras.tree.flatten(own)):
+            stack.enter_context(_nodes_without_none())
         for name, item in vars(block).items() if with_symbolic_weights else ():
             if isinstance(item, keras.Variable):
                 vars(block)[name] = keras.KerasTensor(item.shape, item.dtype)
@@ -77,6 +80,22 @@ def trace(
             stack.enter_context(replaced(layer, "compute_output_spec", answer_for(layer)))
         outputs = keras.tree.flatten(block.call(*args, **kwargs))
         return _calls_behind(keras.tree.flatten([returned, outputs, losses])), outputs, losses
+
+
+@contextmanager
+def _nodes_without_none() -> Iterator[None]:
+    """A graph refuses a layer that also returns None, as T5's attention does for no cache."""
+    usual = Node.__init__
+
+    def make(node: Any, *args: Any, outputs: Any = None, **kwargs: Any) -> None:
+        tensors = [leaf for leaf in keras.tree.flatten(outputs) if leaf is not None]
+        usual(node, *args, outputs=tensors, **kwargs)
+
+    Node.__init__ = make
+    try:
+        yield
+    finally:
+        Node.__init__ = usual
 
 
 @contextmanager

@@ -152,6 +152,21 @@ def test_units_that_a_block_counts_on_stay_and_its_others_go(kind, reason):
     assert list(result.layers) == ["block/second"]
 
 
+def test_a_block_is_followed_past_a_layer_that_also_returns_none():
+    class WithoutCache(keras.Layer):
+        def call(self, x):
+            return x, None
+
+    class Unpacking(TwoParts):
+        def build(self, shape):
+            self.inner = WithoutCache()
+
+        def between(self, x, training):
+            return 2 * self.inner(x)[0]
+
+    assert len(Units(on_steps(Unpacking())).groups) == 2
+
+
 def test_a_path_that_only_real_rows_take_is_tried_too():
     model = keras.Sequential([keras.Input((None, 4)), ReadsTheWidthOfRealRows(name="block")])
     assert "differs by" in mask_half(model, STEPS).skipped["block/first"]
