@@ -80,7 +80,7 @@ def _heads(heads: Heads, flow: Flow) -> None:
             flow.pin(slots, f"all heads of {heads.name!r} share it")
     flow.resize(units, lambda count: {"heads": count, "attributes": heads.attributes(count)})
     axis = heads.output.axis
-    flow.output(heads.output.spread(units, flow.step.outputs[0].shape[axis]), axis)
+    flow.output(heads.output.spread(units, flow.step.outputs[0].shape[axis] or 0), axis)
 
 
 def find_heads(real: RealCall) -> Heads | None:
