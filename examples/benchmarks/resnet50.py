@@ -8,6 +8,7 @@ Usage: resnet50.py [units]
 
 import sys
 import tempfile
+import time
 
 import keras
 import numpy as np
@@ -35,8 +36,10 @@ def best(function, *args):
 set_up("no stage")
 if "units" in sys.argv:
     images = rng.standard_normal((256, 224, 224, 3), np.float32)
-    seconds, megabytes, small = measured(iobox.prune_units, model, images, fraction=0.3, verbose=0)
-    print(f"prune_units: {seconds:.0f} s, {megabytes:.0f} MB more, {small.count_params():,} left")
+    start = time.process_time()
+    _, megabytes, small = measured(iobox.prune_units, model, images, fraction=0.3, verbose=0)
+    print(f"prune_units: {time.process_time() - start:.0f} CPU seconds, {megabytes:.0f} MB more")
+    print(f"{small.count_params():,} parameters left")
     sys.exit()
 set_up("InOutBoxCallback", iobox.InOutBoxCallback())
 set_up("PruneWeights", iobox.PruneWeights(0.8))
