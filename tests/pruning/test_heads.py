@@ -1,5 +1,7 @@
 """The heads of attention that is written out by hand."""
 
+from pathlib import Path
+
 import architectures as zoo
 import keras
 import numpy as np
@@ -130,3 +132,11 @@ def test_heads_that_are_not_independent_stay_however_little_they_do(kind):
     for weight in query.weights:
         weight.assign(array(weight) * 1e-6)
     assert f"block/{query.name}" in mask_half(model).skipped
+
+
+def test_a_saved_model_with_fewer_heads_and_skipped_layers_opens_for_ever():
+    model = iobox.load_compact(Path(__file__).with_name("heads.iobox"), {"Separate": Separate})
+    skipped, narrow, _ = model.layers
+    assert (len(skipped.weights), narrow.heads) == (1, 1)
+    x = np.linspace(-1, 1, 80, dtype="float32").reshape(1, 5, 16)
+    assert predict(model, x).ravel()[:3] == pytest.approx([-1.84204, -0.98624, -0.1304], abs=1e-4)
