@@ -4,24 +4,30 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
 
-from keras_iobox._data import Batch, to_numpy, to_tensors
-from keras_iobox._graph.geometry import Geometry, describe, is_stock
+from keras_iobox._data import to_numpy, to_tensors
+from keras_iobox._graph.geometry import Geometry, describe, is_lookup_table, is_stock
 from keras_iobox._graph.layers import Kernel, own_weights, parts
 from keras_iobox._graph.layers import kernels as all_kernels
-from keras_iobox._graph.probes import inference, on_input, record
+from keras_iobox._graph.probes import inference, on_input, together
+from keras_iobox._graph.running import sparing_memory
 from keras_iobox._methods import rounding
 from keras_iobox._methods.least_squares import Moments
 from keras_iobox._projections.constraints import assign_tied, can_be_tied
 from keras_iobox._pruning.calibration import Calibration
-from keras_iobox._pruning.curvature import mean_squared_gradients
+from keras_iobox._pruning.curvature import random_gradients
 
 # A step depends on the mean curvature of a whole tensor, so a few random projections suffice.
-_DRAWS, _ROWS_A_DRAW = 4, 256
+_DRAWS = 6
+# A gradient holds the activations of all layers, so it takes one of this many parts of a batch.
+_PARTS_OF_A_BATCH = 4
+# Of the mean diagonal. Gradients say nothing of large errors, which a table's columns must not get.
+_TABLE_DAMPING = 0.03
 _WIDEST_GRAM = 8192  # 256 MB in float32.
 _GRAM_ROWS = 2 * _WIDEST_GRAM  # Enough for the widest to have full rank.
 # The coarsest steps, in units of the weights' rms, however flat the outputs seemed.
@@ -59,13 +65,35 @@ class Rounder:
     ) -> None:
         self._kernel_count = len(kernels)
         self._variables = [*(kernel.variable for kernel in kernels), *vectors]
+        self._tables = {id(kernel.variable) for kernel in kernels if _is_plain_table(kernel)}
+        self._curvatures, grams = self._measure(model, calibration)
+        grams |= _input_grams(model, kernels, calibration)
+        self._grams = {key: gram for key, gram in grams.items() if gram.any()}
+        for gram in self._grams.values():
+            gram /= np.diagonal(gram).mean()
         self._originals = [to_numpy(variable) for variable in self._variables]
-        # A kernel's step goes by a mean, so its rows' means do, in far less memory.
-        curvatures = _curvatures(model, self._variables, calibration)
-        self._curvatures = [c.mean(-1, keepdims=True) if c.ndim > 1 else c for c in curvatures]
-        del curvatures
-        self._grams = _grams(model, kernels, calibration.batches)
         self.count = sum(values.size for values in self._originals)
+
+    def _measure(
+        self, model: keras.Model, calibration: Calibration
+    ) -> tuple[list[Any], dict[int, np.ndarray]]:
+        """The outputs' squared change for a unit squared change of each weight; and tables' Grams.
+
+        A kernel's step goes by a mean, so its rows' means do, in far less memory. A table reads no
+        inputs, so the gradients say how its columns can make up for each other's errors.
+        """
+        curvatures: list[Any] = [0] * len(self._variables)
+        grams: dict[int, Any] = defaultdict(int)
+        arguments = self._variables, _draws(calibration), calibration.reference
+        for index, gradient in random_gradients(model, *arguments):
+            squares = np.square(gradient)
+            curvatures[index] += squares.mean(-1, keepdims=True) if squares.ndim > 1 else squares
+            if (key := id(self._variables[index])) in self._tables:
+                used = gradient[squares.any(axis=1)]
+                grams[key] += used.T @ used
+        for gram in grams.values():
+            gram[np.diag_indices_from(gram)] += _TABLE_DAMPING * np.diagonal(gram).mean()
+        return curvatures, grams
 
     def round(self, multiplier: float) -> None:
         """Minimise the outputs' squared error plus the Lagrange `multiplier` times the nats."""
@@ -84,45 +112,46 @@ class Rounder:
                 continue
             gram = self._grams.get(id(variable))
             if gram is not None and mean:
-                matrix = values.reshape(len(gram), -1)
-                levels, step = rounding.round_with_feedback(matrix, mean * gram, multiplier, widest)
+                is_table = id(variable) in self._tables
+                matrix = values.T if is_table else values.reshape(len(gram), -1)
+                feedback = rounding.Feedback(matrix, gram, multiplier / mean)
+                levels = feedback.levels(step := feedback.best_step(widest))
+                levels = levels.T if is_table else levels.reshape(values.shape)
             else:
                 levels, step = rounding.round_plainly(values, mean, multiplier, widest)
-            assign_tied(variable, levels.reshape(values.shape).astype(np.float32) * step)
+            assign_tied(variable, np.multiply(levels, step, dtype=np.float32, order="C"))
 
 
-def _curvatures(
-    model: keras.Model, variables: list[keras.Variable], calibration: Calibration
-) -> list[np.ndarray]:
-    """For each weight, the outputs' squared change for a unit squared change of it."""
-    batches = calibration.limits.batches(calibration.batches, _ROWS_A_DRAW)[:_DRAWS]
-    batches *= math.ceil(_DRAWS / len(batches))
-    draws = [batch.x for batch in batches]
-    return mean_squared_gradients(model, variables, draws, calibration.reference)
+def _draws(calibration: Calibration) -> list[Any]:
+    rows = math.ceil(calibration.limits.batch_size / _PARTS_OF_A_BATCH)
+    batches = calibration.limits.batches(calibration.batches, rows)[:_DRAWS]
+    return [batch.x for batch in batches] * math.ceil(_DRAWS / len(batches))
 
 
-def _grams(
-    model: keras.Model, kernels: Sequence[Kernel], batches: list[Batch]
+def _input_grams(
+    model: keras.Model, kernels: Sequence[Kernel], calibration: Calibration
 ) -> dict[int, np.ndarray]:
-    """The Gram matrix of what each kernel multiplies, with a mean diagonal of one, by its id."""
+    """The Gram matrix of what each kernel multiplies, by the kernel's id."""
     matrices = [geometry for geometry in map(_as_matrix, kernels) if geometry is not None]
-    taps = [functools.partial(on_input, geometry.layer) for geometry in matrices]
     moments: dict[int, Moments] = defaultdict(Moments)
-    most = _GRAM_ROWS // len(batches) + 1
-    for seed, batch in enumerate(batches if matrices else ()):
-        with inference():
-            seen = record(taps, functools.partial(model, to_tensors(batch.x)))
-        for geometry, calls in zip(matrices, seen, strict=True):
-            for inputs in calls:
-                patches = geometry.patches(inputs, most, seed)
-                moments[id(geometry.kernel)].add(patches)
-    grams = {}
-    while moments:  # One at a time, since all of them together can take gigabytes.
-        key, sums = moments.popitem()
-        gram = sums.mean_product()
-        if gram.any():
-            grams[key] = gram / np.diagonal(gram).mean()
-    return grams
+    most = _GRAM_ROWS // len(calibration.batches) + 1
+
+    def add(geometry: Geometry, seed: int, inputs: Any) -> Any:
+        moments[id(geometry.kernel)].add(geometry.patches(inputs, most, seed))
+        return inputs
+
+    for seed, batch in enumerate(calibration.batches if matrices else ()):
+        taps = (on_input(own.layer, functools.partial(add, own, seed)) for own in matrices)
+        with inference(), sparing_memory(model), together(taps):
+            model(to_tensors(batch.x))
+    # One at a time, since all of them together can take gigabytes.
+    return {key: moments.pop(key).mean_product() for key in list(moments)}
+
+
+def _is_plain_table(kernel: Kernel) -> bool:
+    variable = kernel.variable
+    is_matrix = variable.ndim == 2 and 1 < variable.shape[1] <= _WIDEST_GRAM
+    return is_lookup_table(kernel) and is_matrix and not variable.constraint
 
 
 def _as_matrix(kernel: Kernel) -> Geometry | None:

@@ -24,9 +24,8 @@ from keras_iobox._graph.geometry import Geometry, channel_axis, describe
 from keras_iobox._graph.graph import Graph, Step, Value
 from keras_iobox._graph.probes import inference, on_output, together
 from keras_iobox._keras_internals.layers import on_call, op_name
-from keras_iobox._methods.grids import rms
 from keras_iobox._methods.least_squares import Moments
-from keras_iobox._methods.rounding import round_with_feedback
+from keras_iobox._methods.rounding import Feedback
 from keras_iobox._projections import plan
 from keras_iobox._pruning.calibration import as_table
 
@@ -51,8 +50,7 @@ _BINS = 2048  # Eight to a step.
 _SHARES = np.linspace(0.1, 1, 19)  # Of each end of a range, to clip at.
 _WIDEST_GRAM = 2048  # 16 MB in float32, and those of all layers are held at once.
 _GRAM_ROWS = 4 * _WIDEST_GRAM
-# Times a typical input's mean square. From about 1 / 24 on, `round_with_feedback` takes its widest
-# step, which is one level. Far above that, it shrinks the weights that read narrow channels.
+# Times a typical input's mean square. Far more would shrink the weights that read narrow channels.
 _BIT_PRICE = 1 / 16
 
 
@@ -283,8 +281,7 @@ def _levels_with_feedback(exact: np.ndarray, gram: np.ndarray) -> np.ndarray:
     """Whole levels for a kernel in units of its steps. Each channel's largest keeps the step."""
     matrix = exact.reshape(len(gram), -1)
     price = _BIT_PRICE * float(max(np.median(gram.diagonal()), gram.diagonal().mean() / 10))
-    levels, step = round_with_feedback(matrix, gram, price, 1 / rms(matrix))
-    levels = np.clip(np.rint(levels * step), -HIGHEST_LEVEL, HIGHEST_LEVEL)
+    levels = Feedback(matrix, gram, price).levels(1).clip(-HIGHEST_LEVEL, HIGHEST_LEVEL)
     largest = np.abs(matrix) == np.abs(matrix).max(axis=0)
     return np.where(largest, np.rint(matrix), levels).reshape(exact.shape).astype("float32")
 

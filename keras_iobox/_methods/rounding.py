@@ -8,18 +8,20 @@ import math
 
 import numpy as np
 
-from keras_iobox._methods.grids import grid_step, levels_of, rms
+from keras_iobox._methods.entropy import order_zero_bits
+from keras_iobox._methods.grids import count_levels, grid_step, levels_of, rms
 
 # At many bits a weight, error and size balance where curvature * step^2 = 6 * multiplier.
 _BALANCE = 6
-# With feedback, most rows round to zero and steps twice as wide do as well for the rest.
-_FEEDBACK_FACTOR = 4
+# At few bits most weights round to zero, and a wider step may be better. So these factors on the
+# squared step are tried, on a sample of about this many columns.
+_WIDER_STEPS, _TRIED_COLUMNS = (1, 2, 4, 8, 16), 64
 # The prior's strength, in units of multiplier / rms^2.
 _PRIOR = 0.25
 # This share of the mean diagonal is added to the Gram matrix, as in GPTQ, so that it factors.
 _DAMPING = 0.01
-# Rows whose errors are passed on in one matrix product.
-_BLOCK = 128
+# Rows whose errors are passed on in one matrix product, and columns that are in memory at once.
+_BLOCK, _COLUMNS_AT_ONCE = 128, 4096
 # Steps from zero to the largest weight. A file's grid holds 4,096 levels.
 _MOST_LEVELS = 2000
 
@@ -65,33 +67,69 @@ def round_variances(
     return np.ldexp(np.rint(mantissas * 2**bits), exponents - bits).astype(variances.dtype)
 
 
-def round_with_feedback(
-    weights: np.ndarray, gram: np.ndarray, multiplier: float, widest: float
-) -> tuple[np.ndarray, float]:
-    """Levels and a step for a matrix in which a column's error e costs e' gram e.
+class Feedback:
+    """Rounds a matrix, (rows, columns), in which a column's error e costs e' gram e.
 
     Rows are rounded one by one, and the later ones make up for each error, as in GPTQ. A Gaussian
     prior stands in for the weights' bits: it shrinks the directions that the inputs never take.
     Zeros stay zero.
     """
-    from scipy.linalg import cho_solve, cholesky
 
-    order = np.argsort(np.diagonal(gram), kind="stable")
-    hessian, start = gram[np.ix_(order, order)].astype("f4"), weights[order].astype("f4")
-    free, prior = start != 0, _PRIOR * multiplier / rms(weights) ** 2
-    hessian[np.diag_indices_from(hessian)] += prior + _DAMPING * np.diagonal(hessian).mean()
-    factor = cholesky(hessian, lower=True, overwrite_a=True)
-    start -= prior * cho_solve((factor, True), start)
-    stiffness = np.diagonal(factor) ** 2
-    factor /= np.sqrt(stiffness)
-    step = _step(weights, float(np.median(stiffness)), _FEEDBACK_FACTOR * multiplier, widest)
-    start /= step
-    levels, errors = np.zeros_like(start), np.zeros_like(start)
-    for end in range(len(start), 0, -_BLOCK):
-        begin = max(end - _BLOCK, 0)
-        block = start[begin:end] + factor[end:, begin:end].T @ errors[end:]
-        for row in reversed(range(begin, end)):
-            wanted = block[row - begin] + factor[row + 1 : end, row] @ errors[row + 1 : end]
-            levels[row] = np.rint(wanted) * free[row]
-            errors[row] = start[row] - levels[row]
-    return levels_of(levels[np.argsort(order)]), step
+    def __init__(self, weights: np.ndarray, gram: np.ndarray, multiplier: float) -> None:
+        from scipy.linalg import cholesky
+
+        self._weights, self._multiplier = weights, multiplier
+        self._order = np.argsort(np.diagonal(gram), kind="stable")
+        self._prior = _PRIOR * multiplier / rms(weights) ** 2
+        hessian = gram[self._order][:, self._order].astype("f4", copy=False)
+        damping = _DAMPING * np.diagonal(hessian).mean()
+        hessian[np.diag_indices_from(hessian)] += self._prior + damping
+        # It is symmetric, and its transpose is in the order that LAPACK factors in place.
+        self._factor = cholesky(hessian.T, lower=True, overwrite_a=True, check_finite=False)
+
+    def best_step(self, widest: float) -> float:
+        """Where error plus priced bits is least, up to `widest` times the weights' rms."""
+        stiffness = float(np.mean(np.diagonal(self._factor) ** 2))
+        multipliers = (factor * self._multiplier for factor in _WIDER_STEPS)
+        steps = sorted({_step(self._weights, stiffness, own, widest) for own in multipliers})
+        sample = self._weights[:, :: math.ceil(self._weights.shape[1] / _TRIED_COLUMNS)]
+        start, free = self._start(sample)
+        side_by_side = np.hstack([start / step for step in steps])
+        all_levels = self._levels(side_by_side, np.tile(free, len(steps)))
+        costs = []
+        for step, levels in zip(steps, np.hsplit(all_levels, len(steps)), strict=True):
+            with_prior = np.sum(np.square(self._factor.T @ (start - step * levels)), dtype=float)
+            error = with_prior - self._prior * np.sum(np.square(step * levels), dtype=float)
+            nats = math.log(2) * order_zero_bits(count_levels(levels_of(levels)))
+            costs.append(error + self._multiplier * nats)
+        return steps[np.argmin(costs)]
+
+    def levels(self, step: float) -> np.ndarray:
+        levels = np.empty(self._weights.shape, np.int32)
+        for first in range(0, levels.shape[1], _COLUMNS_AT_ONCE):
+            columns = slice(first, first + _COLUMNS_AT_ONCE)
+            start, free = self._start(self._weights[:, columns])
+            levels[self._order, columns] = levels_of(self._levels(start / step, free))
+        return levels
+
+    def _start(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """In the order of the factor: the weights after the prior, and which are not zero."""
+        from scipy.linalg import cho_solve
+
+        weights = columns[self._order].astype("f4", copy=False)
+        shrinkage = cho_solve((self._factor, True), weights, check_finite=False)
+        return np.ascontiguousarray(weights - self._prior * shrinkage), weights != 0
+
+    def _levels(self, start: np.ndarray, free: np.ndarray) -> np.ndarray:
+        """`start` is in units of the step. The last row, whose inputs are largest, goes first."""
+        levels, errors = np.zeros_like(start), np.zeros_like(start)
+        for end in range(len(start), 0, -_BLOCK):
+            begin = max(end - _BLOCK, 0)
+            # shares[i, j] is the part of row (begin + j)'s error that row (begin + i) makes up for.
+            shares = (self._factor[begin:, begin:end] / np.diagonal(self._factor)[begin:end]).T
+            block = start[begin:end] + shares[:, end - begin :] @ errors[end:]
+            for own, row in reversed(list(enumerate(range(begin, end)))):
+                wanted = block[own] + shares[own, own + 1 : end - begin] @ errors[row + 1 : end]
+                levels[row] = np.rint(wanted) * free[row]
+                errors[row] = start[row] - levels[row]
+        return levels

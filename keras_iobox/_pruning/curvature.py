@@ -5,7 +5,7 @@ has E[g g'] = J'J. That is the Gauss-Newton matrix of the squared change of the 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -17,6 +17,8 @@ from keras_iobox._pruning.calibration import as_table, float_outputs, spread
 
 # Added to probabilities, so that the slope of the square root or logarithm is finite at zero.
 _ROOT_FLOOR, _LOG_FLOOR = 1e-8, 1e-30
+# The square of a larger gradient would overflow. It is left out, as one that is NaN is.
+_LARGEST_GRADIENT = 1e18
 
 
 def random_projection(
@@ -44,32 +46,41 @@ def random_projection(
     return total
 
 
-def mean_squared_gradients(
+def random_gradients(
     model: keras.Model,
     variables: Sequence[keras.Variable],
     draws: Sequence[Any],
     reference: list[np.ndarray] | None = None,
     log_probabilities: bool = False,
-) -> list[np.ndarray]:
-    """The diagonal of J'J for one example, in the shape of each of `variables`.
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Draw by draw, each variable's index and gradient g. Summed, g g' is J'J for one example.
 
     Args:
         draws: A batch of inputs for each `random_projection`. A batch may be given repeatedly.
         reference: Usual outputs of the model. By default, those for the first batch.
     """
     if not variables:
-        return []
+        return
     if reference is None:
         with inference():
             outputs = float_outputs(model(to_tensors(draws[0])))
         reference = [as_table(to_numpy(output)) for output in outputs]
     rng = np.random.default_rng(0)
-    sums = [np.zeros(variable.shape, np.float32) for variable in variables]
-    examples = 0
+    scale = sum(Batch(inputs).size for inputs in draws) ** -0.5
     for inputs in draws:
         run = functools.partial(model, to_tensors(inputs))
         objective = functools.partial(random_projection, run, reference, rng, log_probabilities)
-        for total, gradient in zip(sums, weight_gradients(variables, objective), strict=True):
-            total += np.nan_to_num(np.square(gradient), posinf=0)
-        examples += Batch(inputs).size
-    return [total / examples for total in sums]
+        found = weight_gradients(variables, objective)
+        for index in range(len(variables)):  # Each is let go as soon as it has been used.
+            gradient = found.pop(0)
+            yield index, np.where(np.abs(gradient) < _LARGEST_GRADIENT, scale * gradient, 0)
+
+
+def mean_squared_gradients(
+    model: keras.Model, variables: Sequence[keras.Variable], *args: Any, **options: Any
+) -> list[np.ndarray]:
+    """The diagonal of J'J, in the shape of each variable. The arguments are `random_gradients`'."""
+    sums = [np.zeros(variable.shape, np.float32) for variable in variables]
+    for index, gradient in random_gradients(model, variables, *args, **options):
+        sums[index] += np.square(gradient)
+    return sums

@@ -144,7 +144,8 @@ def test_feedback_beats_plain_rounding_on_correlated_inputs_and_keeps_zeros():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(500, 150)).cumsum(axis=1)
     weights, gram = rng.normal(size=(150, 20)) * (rng.random((150, 20)) > 0.02), x.T @ x / 500
-    levels, step = rounding.round_with_feedback(weights, gram, 0.02, 8)
+    feedback = rounding.Feedback(weights, gram, 0.02)
+    levels = feedback.levels(step := feedback.best_step(8))
     plain = np.rint(weights / step) * step
     assert np.std(x @ (levels * step - weights)) < np.std(x @ (plain - weights)) / 3
     assert not levels[weights == 0].any()
