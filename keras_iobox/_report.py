@@ -87,13 +87,20 @@ def compare(before: keras.Model, after: keras.Model, data: Any = None) -> Report
         data = Replayed(list(data))
     metrics = [{} if data is None else _evaluate(model, models, data) for model in models]
     inputs = None if data is None else first_inputs(before, data)
-    return side_by_side(before, after, metrics, inputs)
+    return side_by_side(before, after, metrics, inputs, {})
 
 
 def side_by_side(
-    before: keras.Model, after: keras.Model, metrics: list[dict[str, float]], inputs: Any
+    before: keras.Model,
+    after: keras.Model,
+    metrics: list[dict[str, float]],
+    inputs: Any,
+    written: dict[str, int],
 ) -> Report:
-    """The report, given each model's `metrics`. `inputs` is a batch of them, or None."""
+    """The report, given each model's `metrics`. `inputs` is a batch of them, or None.
+
+    `written` has the sizes of the files of `after` that are already known, by suffix.
+    """
     import pandas as pd
 
     models = before, after
@@ -101,8 +108,8 @@ def side_by_side(
     if list(tables[0]["type"]) == list(tables[1]["type"]):
         tables[0].index = tables[1].index  # The same architecture, built twice.
     sums = [
-        {**table[_COUNTS].sum(skipna=False), **_file_sizes(model), **found}
-        for table, model, found in zip(tables, models, metrics, strict=True)
+        {**table[_COUNTS].sum(skipna=False), **_file_sizes(model, known), **found}
+        for table, model, known, found in zip(tables, models, ({}, written), metrics, strict=True)
     ]
     totals = pd.DataFrame(dict(zip(_SIDES, map(pd.Series, sums), strict=True)))
     totals = totals.loc[list({**sums[0], **sums[1]})]
@@ -136,8 +143,9 @@ def _evaluate(model: keras.Model, both: tuple[keras.Model, ...], data: Any) -> d
     return evaluate(model, data)
 
 
-def _file_sizes(model: keras.Model) -> dict[str, int]:
-    return {"bytes": file_size(model, ".keras"), ".iobox bytes": file_size(model, ".iobox")}
+def _file_sizes(model: keras.Model, known: dict[str, int]) -> dict[str, int]:
+    suffixes = {"bytes": ".keras", ".iobox bytes": ".iobox"}
+    return {row: known.get(own) or file_size(model, own) for row, own in suffixes.items()}
 
 
 def _layer_table(model: keras.Model, inputs: Any) -> "pd.DataFrame":

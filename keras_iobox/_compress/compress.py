@@ -18,7 +18,7 @@ from keras_iobox._compress.rows import Rows, reset_states
 from keras_iobox._compress.scope import Scope
 from keras_iobox._compress.search import search
 from keras_iobox._compress.target import CompactFormat, Format, Name, Target
-from keras_iobox._compress.trials import Trials
+from keras_iobox._compress.trials import ORIGINAL, Trials
 from keras_iobox._compress.variables import sort_kernels, usable_kernels
 from keras_iobox._data import Batch, has_call
 from keras_iobox._graph.equivalence import check_copy
@@ -134,7 +134,7 @@ def compress(
         example = calibration.limits.batches(calibration.batches[:1], 1)[0]
         file_format = CompactFormat(settings, example if min_speedup else None)
     trials = Trials(file_format, evaluator, budget, scope, verbose)
-    trials.add("original", start)
+    trials.add(ORIGINAL, start)
     try:
         search(start, data, calibration, trials, Training(epochs, learning_rate))
     except (Exception, KeyboardInterrupt) as error:

@@ -16,7 +16,7 @@ from keras_iobox._compress.distillation import trains_plainly
 from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.rounder import Rounder
 from keras_iobox._compress.target import Costs
-from keras_iobox._compress.trials import Trials
+from keras_iobox._compress.trials import AWARE, NARROWED, RETRAINED, ROUNDED, Trials
 from keras_iobox._compress.variables import usable_kernels
 from keras_iobox._data import Replayed, for_keras, to_numpy
 from keras_iobox._device.aware import quantize_aware
@@ -26,8 +26,6 @@ from keras_iobox._methods.entropy import order_zero_bits
 from keras_iobox._methods.grids import levels_of, steps_for_bits
 from keras_iobox._projections.constraints import assign_tied
 from keras_iobox._pruning.calibration import Calibration
-
-NARROWED, RETRAINED, AWARE = "narrowed", "retrained", "aware"
 
 # The widths aim under the limits: training may change a file by a few bytes, and another
 # measurement of its latency will differ by about this much.
@@ -157,10 +155,10 @@ class DeviceSearch:
         key = (*kept.values(), size if self._has_grids else None)
         if key not in self._starts:
             model = self._ranked.build(kept) if self._ranked else whole_copy(self._model)
-            needs_grids = self._has_grids and self._target.size(model) > size
+            needs_grids = self._has_grids and self._trials.size(model) > size
             if needs_grids:
                 self._round(model, size)
-            trial = self._trials.add("rounded" if needs_grids else NARROWED, model)
+            trial = self._trials.add(ROUNDED if needs_grids else NARROWED, model)
             self._starts[key] = _Start(kept, model, trial, size if needs_grids else None)
         return self._starts[key]
 
@@ -168,12 +166,12 @@ class DeviceSearch:
         """The model after one run, and whether it or its aware form is within the budget."""
         stage = None
         if start.size is not None:
-            stage = ToFileSize(_bits_per_weight(start.model), start.size, self._target.size)
+            stage = ToFileSize(_bits_per_weight(start.model), start.size, self._trials.size)
         untrained = whole_copy(start.model)
         model = self._tuner.tune(self._ranked, start.kept, untrained, self._epochs, stage)
         if model is None:
             return None, False
-        if start.size is not None and self._target.size(model) > start.size + _SPARE_BYTES:
+        if start.size is not None and self._trials.size(model) > start.size + _SPARE_BYTES:
             self._round(model, start.size)  # The run was too short to steer.
         trial = self._trials.add(RETRAINED, model)
         epochs = math.ceil(_AWARE_SHARE * self._epochs)
@@ -230,7 +228,7 @@ class DeviceSearch:
 
         def is_too_large(error: float) -> bool:
             rounder.round(error / rounder.count)
-            return self._target.size(model) > size
+            return self._trials.size(model) > size
 
         bounds = _FINEST_ERROR, _COARSEST_ERROR
         _, error = find_flip(is_too_large, *bounds, _ROUNDING_HALVINGS, geometric=True)

@@ -122,12 +122,12 @@ class Evaluator:
         findings = [Finding(guard, guard.baseline, Estimate(0.0, 0.0)) for guard in self.guards]
         return self._assessment(findings, self._metrics.baselines if self._metrics else {})
 
-    def assess(self, model: keras.Model | Predictor) -> Assessment:
+    def assess(self, model: keras.Model | Predictor, must_pass: bool = False) -> Assessment:
         findings: list[Finding] = []
         scores: dict[str, float] = {}
         if self._metrics is not None:
             guards = self.guards[: self._metric_count]
-            scores, drops = self._metrics.drops(model, guards)
+            scores, drops = self._metrics.drops(model, guards, must_pass)
             findings += [
                 Finding(guard, scores[guard.metric], drops[guard.metric]) for guard in guards
             ]

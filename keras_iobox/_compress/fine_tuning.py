@@ -14,7 +14,8 @@ from keras_iobox._compress.guards import Guard
 from keras_iobox._compress.learning_rate import RateFinder
 from keras_iobox._compress.rounder import Rounder, vectors
 from keras_iobox._compress.rows import method, reset_states
-from keras_iobox._compress.trials import Trials
+from keras_iobox._compress.target import File
+from keras_iobox._compress.trials import FINE_TUNED, Trials
 from keras_iobox._compress.variables import usable_kernels
 from keras_iobox._compress.widths import Widths
 from keras_iobox._data import to_numpy, unpack
@@ -121,8 +122,7 @@ class FineTuner:
         model = narrow_copy(model)  # Training leaves units whose weights are all zero.
         if balance:  # It is judged by the user's own loss weights.
             compile_like(model, self._widths.model)
-        self._round_vectors(model, size, bits)
-        return self._trials.add("fine-tuned", model)
+        return self._trials.add(FINE_TUNED, model, file=self._round_vectors(model, size, bits))
 
     def _peak(self, model: keras.Model, usual: float) -> float:
         """The first run finds the factor on the `usual` learning rate, and the others keep it."""
@@ -134,19 +134,20 @@ class FineTuner:
             self._rate_scale = finder.highest(model, rates, _SHARE_OF_GAIN) / usual
         return self._rate_scale * usual
 
-    def _round_vectors(self, model: keras.Model, size: float, bits: float) -> None:
+    def _round_vectors(self, model: keras.Model, size: float, bits: float) -> File:
         """Round the biases and scales: finely, or as coarsely as the budget demands."""
         rounder = Rounder(model, [], vectors(model), self._calibration)
         multiplier = self._vector_error / max(rounder.count, 1)
         rounder.round(multiplier)
-        reached = self._trials.size(model)
-        if reached > size and bits < _MOST_BITS:
-            self._overshoot += reached - _AIM * size
+        file = self._trials.write(model)
+        if file.costs.bytes > size and bits < _MOST_BITS:
+            self._overshoot += file.costs.bytes - _AIM * size
         for factor in _COARSER_VECTORS:
-            if self._trials.budget.fits(reached):
+            if self._trials.budget.fits(file.costs.bytes):
                 break
             rounder.round(factor * multiplier)
-            reached = self._trials.size(model)
+            file = self._trials.write(model)
+        return file
 
     def _start(self, index: int) -> _Start:
         if index not in self._starts:

@@ -21,6 +21,8 @@ _FEWEST_ROWS_A_BATCH = 4
 _MOST_DRAWS = 4
 # A score loses at least about this much of its gain, for each share that the loss loses of its own.
 _SCORE_PER_LOSS = 0.4
+# A drop this many standard errors over its budget needs no second opinion.
+_HOPELESS_ERRORS = 3
 
 
 def checked_readings(model: keras.Model, rows: Rows, name: str) -> dict[str, Reading]:
@@ -153,13 +155,19 @@ class Metrics:
         return [name for name in self.outputs if name not in guarded]
 
     def drops(
-        self, model: keras.Model | Predictor, guards: list[Guard]
+        self, model: keras.Model | Predictor, guards: list[Guard], must_pass: bool
     ) -> tuple[dict[str, float], dict[str, Estimate]]:
-        """Each metric on the validation rows, and each guarded one's drop on new rows."""
+        """Each metric on the validation rows, and each guarded one's drop on new rows.
+
+        A model that `must_pass` its guards, and plainly does not, is run on no further rows.
+        """
         readings = self._validation.read(model)
         scores = {name: reading.value for name, reading in readings.items()}
         measured = {guard: self._validation.drop(readings, guard) for guard in guards}
-        if self._simulated is None:
+        is_hopeless = any(
+            m.drop - _HOPELESS_ERRORS * m.error > g.allowed for g, m in measured.items()
+        )
+        if self._simulated is None or (must_pass and is_hopeless):
             return scores, {g.metric: Estimate(m.drop, m.error) for g, m in measured.items()}
 
         readings = self._simulated.read(model)

@@ -17,22 +17,20 @@ class Progress:
         self._bar = keras.utils.Progbar(_WHOLE, verbose=int(is_shown), unit_name="%")
         self._start = self._last = time.monotonic()
         self._expected: Counter[Step] = Counter()
-        self._is_planned = False
         self._done: Counter[Step] = Counter()
         self._seconds: dict[Step, float] = {"trial": 0.0, "epoch": 0.0}
 
     def expect(self, trials: int, epochs: int = 0) -> None:
         """All that is still to come, as far as the search can tell."""
         self._expected = Counter({"trial": trials, "epoch": epochs})
-        self._is_planned = True
 
     def finished(self, step: Step) -> None:
         now = time.monotonic()
         self._seconds[step] += now - self._last
         self._done[step] += 1
-        self._expected[step] = max(self._expected[step] - 1, 0)
         self._last = now
-        if self._is_planned:
+        if self._expected:  # The original is tried before there is a plan.
+            self._expected[step] = max(self._expected[step] - 1, 0)
             self._show(now - self._start)
 
     def _show(self, elapsed: float) -> None:

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import keras
 
 from keras_iobox._compress.budgets import SizeBudget
-from keras_iobox._compress.device_search import AWARE, NARROWED, RETRAINED
 from keras_iobox._compress.evaluator import Finding, Trial
 from keras_iobox._compress.target import Target
-from keras_iobox._compress.trials import Trials
+from keras_iobox._compress.trials import FINE_TUNED, ROUNDED, Trials
 from keras_iobox._compress.variables import record_shared_values
 from keras_iobox._files import storage
 from keras_iobox._graph.copying import compile_like
@@ -135,7 +134,7 @@ def _result(original: Original, trials: Trials, notes: list[str]) -> Compression
     import pandas as pd
 
     best, small = trials.best, trials.best_model()
-    if best is not trials.original and best.method not in (NARROWED, RETRAINED, AWARE):
+    if best.method in (ROUNDED, FINE_TUNED):
         record_shared_values(small)
     trials.scope.restore(small)
     if original.model.compiled:
@@ -173,8 +172,9 @@ def _result(original: Original, trials: Trials, notes: list[str]) -> Compression
 def _report(original: Original, small: keras.Model, trials: Trials) -> Report:
     """The two models side by side, and below them what a runtime measured of their files."""
     metrics = [trials.evaluator.original().metrics, trials.best.assessment.metrics]
-    report = side_by_side(original.model, small, metrics, original.inputs)
     before, after, name = trials.original, trials.best, trials.target.settings.name
+    written = {trials.target.settings.suffix: after.bytes}
+    report = side_by_side(original.model, small, metrics, original.inputs, written)
     rows = {
         f"{name} KiB": (before.bytes / _KIB, after.bytes / _KIB),
         "latency, ms": (1e3 * before.latency, 1e3 * after.latency),

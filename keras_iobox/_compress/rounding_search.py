@@ -1,15 +1,17 @@
 """The search with no training: over widths, and at each width over how coarsely to round."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable
 
 import keras
+import numpy as np
 
 from keras_iobox._compress.budgets import SizeBudget, is_no_larger
 from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.rounder import Rounder, vectors
-from keras_iobox._compress.trials import Trials
+from keras_iobox._compress.trials import ROUNDED, Trials
 from keras_iobox._compress.variables import usable_kernels
 from keras_iobox._compress.widths import NARROWER, WIDER, Widths
 from keras_iobox._methods.bisection import find_flip
@@ -24,9 +26,13 @@ _ERROR_FACTOR = 4
 _FULL_REACH, _SHORT_REACH = 10, 4
 # Bisections of the last such step. Five leave a thirtieth of a bit a weight.
 _ROUGH_HALVINGS, _THOROUGH_HALVINGS = 1, 5
-# A large model's trials take minutes. For a budget of quality it gets one width, within this
-# distance, which leaves most of the budget to rounding; and sizes within this factor count as one.
-_LARGE_MODEL, _LARGE_MODELS_DISTANCE, _LARGE_MODELS_SIZE_STEP = 5_000_000, 0.03, 1.08
+# A huge model's trials take minutes. For a budget of quality it gets one width, within this
+# distance, which leaves most of the budget to rounding.
+_HUGE_MODEL, _HUGE_MODELS_DISTANCE = 5_000_000, 0.03
+# Its search ends at two sizes within this factor, or at a model that passes with this much risk.
+_HUGE_MODELS_SIZE_STEP, _HUGE_MODELS_RISK = 1.08, 0.75
+# Risk grows about as the error does, so one far over the budget skips up to this many steps.
+_LONGEST_STRIDE = 3
 # A model of up to this many parameters has noisy sizes and cheap trials. So it is searched in both
 # directions, and has the patience to go on past a width that gains nothing.
 _SMALL_MODEL, _SMALL_MODEL_PATIENCE = 100_000, 1
@@ -51,8 +57,8 @@ class RoundingSearch:
         # By width index and error. A size that is far from the budget's is not worth scoring.
         self._sizes: dict[int, dict[float, int]] = defaultdict(dict)
         self._tried: dict[int, dict[float, Trial]] = defaultdict(dict)
-        is_large = trials.original.parameters > _LARGE_MODEL
-        self._is_brief = is_large and not isinstance(self._budget, SizeBudget)
+        is_huge = trials.original.parameters > _HUGE_MODEL
+        self._is_brief = is_huge and not isinstance(self._budget, SizeBudget)
         self.error = _FIRST_ERROR
 
     def roughly(self) -> None:
@@ -61,7 +67,7 @@ class RoundingSearch:
     def _at_one_width(self, halvings: int) -> None:
         """And then at the full width too, if narrowing may have broken the budget."""
         if self._is_brief:
-            index = self._widths.safely_within(_LARGE_MODELS_DISTANCE)
+            index = self._widths.safely_within(_HUGE_MODELS_DISTANCE)
         else:
             index = self._budget.first_width(self._widths)
         best = self._best_at(index, halvings)
@@ -115,7 +121,7 @@ class RoundingSearch:
 
         def trial_at(error: float) -> Trial:
             if error not in tried:
-                tried[error] = self._trials.add("rounded", rounded(error), _MARGIN_FOR_LUCK)
+                tried[error] = self._trials.add(ROUNDED, rounded(error), _MARGIN_FOR_LUCK)
                 sizes[error] = tried[error].bytes
             return tried[error]
 
@@ -126,15 +132,20 @@ class RoundingSearch:
                 return not self._budget.fits(sizes[error])
             return trial_at(error).within_budget
 
-        def of_one_size(fine: float, coarse: float) -> bool:
-            if self._is_brief:
-                return sizes[fine] <= _LARGE_MODELS_SIZE_STEP * sizes[coarse]
-            return is_no_larger(sizes[fine], sizes[coarse])
+        def stride(error: float) -> int:
+            risk = tried[error].riskiest.risk if self._is_brief else 0
+            return round(np.clip(math.log(max(risk, 1), _ERROR_FACTOR), 1, _LONGEST_STRIDE))
+
+        def are_close(fine: float, coarse: float) -> bool:
+            if not self._is_brief:
+                return is_no_larger(sizes[fine], sizes[coarse])
+            is_near_the_edge = tried[fine].riskiest.risk > _HUGE_MODELS_RISK
+            return is_near_the_edge or sizes[fine] <= _HUGE_MODELS_SIZE_STEP * sizes[coarse]
 
         reach = _SHORT_REACH if self._spends_budget(index) else _FULL_REACH
-        fine, coarse = _bracket(is_too_fine, self.error, reach)
+        fine, coarse = _bracket(is_too_fine, self.error, reach, stride)
         fine, coarse = find_flip(
-            is_too_fine, fine, coarse, halvings, geometric=True, close_enough=of_one_size
+            is_too_fine, fine, coarse, halvings, geometric=True, close_enough=are_close
         )
         trial_at(coarse)
         if any(trial.within_budget for trial in tried.values()):
@@ -146,8 +157,13 @@ class RoundingSearch:
         return index > 0 and self._budget.easier_width == WIDER
 
 
-def _bracket(is_too_fine: Callable[[float], bool], error: float, reach: int) -> tuple[float, float]:
-    """Neighbouring errors, of which the first is too fine; or else twice the last in reach."""
+def _bracket(
+    is_too_fine: Callable[[float], bool], error: float, reach: int, stride: Callable[[float], int]
+) -> tuple[float, float]:
+    """Two errors, of which only the first is too fine; or else twice the last in reach.
+
+    `stride` gives the steps to take from an error that is too coarse.
+    """
     if is_too_fine(error):
         for _ in range(reach):
             if not is_too_fine(error * _ERROR_FACTOR):
@@ -155,7 +171,8 @@ def _bracket(is_too_fine: Callable[[float], bool], error: float, reach: int) -> 
             error *= _ERROR_FACTOR
     else:
         for _ in range(reach):
-            if is_too_fine(error / _ERROR_FACTOR):
-                return error / _ERROR_FACTOR, error
-            error /= _ERROR_FACTOR
+            finer = error / _ERROR_FACTOR ** stride(error)
+            if is_too_fine(finer):
+                return finer, error
+            error = finer
     return error, error

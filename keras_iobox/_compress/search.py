@@ -26,7 +26,7 @@ def search(
     budget, epochs = trials.budget, training.epochs
     if trials.target.is_integer or (isinstance(budget, SizeBudget) and budget.min_speedup):
         fast = DeviceSearch(model, data, calibration, trials, training).run()
-        if trials.target.is_integer or fast is None or budget.fits(trials.target.size(fast)):
+        if trials.target.is_integer or fast is None or budget.fits(trials.size(fast)):
             return
         model = fast
     if trials.original.within_budget and not _can_shrink(model, trials):

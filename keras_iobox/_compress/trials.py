@@ -6,18 +6,22 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from keras_iobox._compress.budgets import Budget
+from keras_iobox._compress.budgets import Budget, QualityBudget
 from keras_iobox._compress.evaluator import Evaluator, Trial
 from keras_iobox._compress.progress import Progress
 from keras_iobox._compress.scope import Scope
-from keras_iobox._compress.target import Format
+from keras_iobox._compress.target import File, Format
+
+# How a trial's model was made.
+ORIGINAL, ROUNDED, FINE_TUNED = "original", "rounded", "fine-tuned"
+NARROWED, RETRAINED, AWARE = "narrowed", "retrained", "aware"
 
 
 class _Contender(NamedTuple):
-    """Rounding changes a model in place, so a trial that may yet win keeps its weights and file."""
+    """A trial that may yet win. Rounding changes a model in place, so those keep their weights."""
 
     model: keras.Model
-    weights: list[np.ndarray]
+    weights: list[np.ndarray] | None
     content: bytes
 
 
@@ -37,25 +41,39 @@ class Trials:
         self.notes: list[str] = []
         self._contenders: dict[Trial, _Contender] = {}
 
-    def add(self, method: str, model: keras.Model, margin: float = 0) -> Trial:
-        """The first model is the original. Each drop must pass by `margin` standard errors."""
-        with self.scope.as_given(model):
-            content, (size, latency, ram), predictor = self.target.write(model)
-            is_known = not self.all and predictor is model
-            assessment = self.evaluator.original() if is_known else self.evaluator.assess(predictor)
+    def add(
+        self, method: str, model: keras.Model, margin: float = 0, file: File | None = None
+    ) -> Trial:
+        """The first model is the original. Each drop must pass by `margin` standard errors.
+
+        `file` is what `write` gave for the model as it is now, if that is at hand.
+        """
+        content, (size, latency, ram), predictor = file or self.write(model)
+        if not self.all and predictor is model:
+            assessment = self.evaluator.original()
+        else:
+            with self.scope.as_given(model):
+                assessment = self.evaluator.assess(
+                    predictor, isinstance(self.budget, QualityBudget)
+                )
         speedup = (self.original.latency if self.all else latency) / latency
         within_budget = self.budget.is_met(size, speedup, assessment, margin)
         parameters = model.count_params()
         trial = Trial(method, parameters, size, assessment, within_budget, latency, speedup, ram)
         contenders = self._shortlist([*self._contenders, trial])
         if trial in contenders:
-            self._contenders[trial] = _Contender(model, model.get_weights(), content)
+            weights = model.get_weights() if method == ROUNDED else None
+            self._contenders[trial] = _Contender(model, weights, content)
         self.all.append(trial)
         self._contenders = {contender: self._contenders[contender] for contender in contenders}
         self.progress.finished("trial")
         if self.verbose == 2:
             print(self._line(trial), flush=True)
         return trial
+
+    def write(self, model: keras.Model) -> File:
+        with self.scope.as_given(model):
+            return self.target.write(model)
 
     def size(self, model: keras.Model) -> int:
         """The bytes that `add` would find, without its scores."""
@@ -72,7 +90,8 @@ class Trials:
 
     def best_model(self) -> keras.Model:
         model, weights, _ = self._contenders[self.best]
-        model.set_weights(weights)
+        if weights is not None:
+            model.set_weights(weights)
         return model
 
     def best_file(self) -> bytes:
