@@ -1,5 +1,6 @@
 """What the benchmarks share. Run each one from the repository root, with nothing else running."""
 
+import csv
 import ctypes
 import gc
 import json
@@ -7,13 +8,14 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import datasets
 
-__all__ = ["BACKENDS", "datasets", "dispatch", "in_process", "measured", "mlp", "timed"]
+__all__ = ["datasets"]  # The examples' module, which this one puts within reach.
 BACKENDS = ("tensorflow", "jax", "torch")
 _MARK = "RESULT "
 
@@ -65,3 +67,23 @@ def mlp(keras, widths=(784, 300, 100, 10)):
     model = keras.Sequential([keras.Input(widths[:1]), *hidden, last])
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     return model
+
+
+def sentences(part, rows=None):
+    """SST-2's texts and labels, from `sst2-train.tsv`, `sst2-dev.tsv` or `sst2-test.tsv`."""
+    import pandas as pd
+
+    path = datasets.local_file(f"sst2-{part}.tsv")
+    table = pd.read_csv(path, sep="\t", header=None, quoting=csv.QUOTE_NONE, nrows=rows)
+    return list(table[0]), table[1].to_numpy()
+
+
+def print_accuracies(original, result, x, y):
+    """Of the original, and of the file that `compress` made, once saved and loaded."""
+    import keras_iobox as iobox
+
+    with tempfile.TemporaryDirectory() as folder:
+        result.save(path := Path(folder, f"model{result.target.suffix}"))
+        for name, model in (("original", original), ("compressed", iobox.load_compact(path))):
+            hits = model.predict(x, verbose=0).argmax(axis=1) == y
+            print(f"{name}: test accuracy {hits.mean():.4f}")

@@ -8,14 +8,12 @@ Usage: few_labels.py [seed]
 """
 
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import keras
 import keras_hub
 import numpy as np
-from common import datasets, measured
+from common import datasets, measured, print_accuracies
 from huggingface_hub import snapshot_download
 
 import keras_iobox as iobox
@@ -55,11 +53,7 @@ def main(seed):
     seconds, megabytes, result = measured(iobox.compress, model, train, validation_data=validation)
     print(f"{seconds:.0f} s, {time.process_time() - start:.0f} CPU seconds, {megabytes:.0f} MB")
     print(f"{4 * model.count_params() / result.bytes:.0f} times smaller than float32 weights")
-    with tempfile.TemporaryDirectory() as folder:
-        iobox.save_compact(result.model, path := Path(folder, "model.iobox"))
-        for name, own in (("original", model), ("compressed", iobox.load_compact(path))):
-            accuracy = np.mean(own.predict(x_test, verbose=0).argmax(axis=1) == y_test)
-            print(f"{name}: test accuracy {accuracy:.4f}")
+    print_accuracies(model, result, x_test, y_test)
 
 
 if __name__ == "__main__":

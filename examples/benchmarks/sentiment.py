@@ -1,31 +1,24 @@
-"""`compress(epochs=0)` on a real KerasHub task: DistilBERT, fine-tuned on SST-2, at 48 tokens.
+"""`compress` on a real KerasHub task: DistilBERT, fine-tuned on SST-2, at 48 tokens.
 
 It gets raw sentences: the training set, and 400 of the development set for validation. The test
 set is scored afterwards, from the saved file. `IOBOX_DATA` must hold `sst2-train.tsv`,
 `sst2-dev.tsv` and `sst2-test.tsv` (Socher et al., 2013): a sentence, a tab, and 0 or 1.
+
+Usage: sentiment.py [rounding | 12mb | speed]
 """
 
-import csv
-import tempfile
+import resource
+import sys
 import time
-from pathlib import Path
 
 import keras_hub
-import numpy as np
-import pandas as pd
-from common import datasets, measured
+from common import print_accuracies, sentences
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 
 import keras_iobox as iobox
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-
-
-def sentences(part, rows=None):
-    path = datasets.local_file(f"sst2-{part}.tsv")
-    table = pd.read_csv(path, sep="\t", header=None, quoting=csv.QUOTE_NONE, nrows=rows)
-    return list(table[0]), table[1].to_numpy()
 
 
 def classifier():
@@ -39,13 +32,21 @@ def classifier():
     return task
 
 
-task, (texts, labels) = classifier(), sentences("test")
-start = time.process_time()
-options = {"validation_data": sentences("dev", 400), "epochs": 0, "verbose": 2}
-_, megabytes, result = measured(iobox.compress, task, sentences("train"), **options)
-print(f"{time.process_time() - start:.0f} CPU seconds, {megabytes:.0f} MB more memory")
-with tempfile.TemporaryDirectory() as folder:
-    iobox.save_compact(result.model, path := Path(folder, "sentiment.iobox"))
-    for name, model in (("original", task), ("compressed", iobox.load_compact(path))):
-        accuracy = np.mean(model.predict(texts, verbose=0).argmax(axis=1) == labels)
-        print(f"{name}: test accuracy {accuracy:.4f}")
+RUNS = {
+    "rounding": {"epochs": 0},
+    "12mb": {"epochs": 0, "max_bytes": 12_000_000},
+    "speed": {"epochs": 2, "min_speedup": 3},
+}
+
+
+def main(run):
+    task, train, validation = classifier(), sentences("train"), sentences("dev", 400)
+    start = time.process_time()
+    result = iobox.compress(task, train, validation_data=validation, verbose=2, **RUNS[run])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"{time.process_time() - start:.0f} CPU seconds; the process peaked at {peak:.1f} GB")
+    print_accuracies(task, result, *sentences("test"))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1] if sys.argv[1:] else "rounding")

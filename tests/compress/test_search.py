@@ -104,7 +104,7 @@ def test_rounding_walks_while_it_gains_and_builds_no_width_twice(parameters, vis
 def test_a_large_model_gets_one_safe_width_and_few_trials(monkeypatch):
     search, _, tried = rounding_on_stand_ins(monkeypatch, QualityBudget(), 10**7)
     search.thoroughly()
-    assert [index for index, _ in tried] == [1] * 5
+    assert [index for index, _ in tried] == [1] * 4
     assert search.error == pytest.approx(0.08)
 
 
