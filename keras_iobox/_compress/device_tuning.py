@@ -1,9 +1,7 @@
 """Training a model for a device, under its teacher: narrowing it as it trains, then rounding it."""
 
 import math
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -14,17 +12,15 @@ from keras_iobox._compress.device_widths import Kept, RankedUnits
 from keras_iobox._compress.distillation import Teacher
 from keras_iobox._compress.learning_rate import RateFinder
 from keras_iobox._compress.progress import Progress
-from keras_iobox._compress.rows import method
+from keras_iobox._compress.trainer import Trainer, rate_aware
 from keras_iobox._compress.variables import usable_kernels
-from keras_iobox._data import to_numpy, unpack
-from keras_iobox._graph.layers import Kernel, non_finite, parts
+from keras_iobox._data import to_numpy
+from keras_iobox._graph.layers import non_finite
 from keras_iobox._graph.surgery import whole_copy
 from keras_iobox._methods.grids import rms
-from keras_iobox._projections import plan
 from keras_iobox._pruning.calibration import Calibration
-from keras_iobox._training.callback import StageCallback
 from keras_iobox._training.rate_aware import RateAware
-from keras_iobox._training.results import RateResult, StageResult
+from keras_iobox._training.results import RateResult
 from keras_iobox._training.state import FitState
 
 # Units go in up to this many rounds, one for each tenth of the epochs, so that those which stay
@@ -41,8 +37,6 @@ _RATE_FACTOR, _MOST_RATES = 2.5, 6
 _COLD_SHARE = 0.5
 # The learning rate rises for this many steps of each fit, while Adam's moments are still poor.
 _WARMUP_STEPS, _MOST_WARMUP_SHARE = 50, 0.1
-# Moving statistics may lag behind the weights by this share of a fit, or by these few steps.
-_MEMORY_SHARE, _SHORTEST_MEMORY = 0.02, 10
 # A file's size is measured this often while the weights are on their grids, in updates.
 _UPDATES_A_MEASUREMENT = 50
 _MOST_CORRECTIONS = 6  # At the end, until the file fits. Each removes most of the excess.
@@ -61,9 +55,10 @@ class DeviceTuner:
         progress: Progress,
         learning_rate: float | None,
     ) -> None:
-        self._data, self._progress, self._given_rate = data, progress, learning_rate
-        self._teacher = Teacher(model, calibration.batches)
-        self._finder = RateFinder(self._teacher, data, calibration)
+        self._data, self._given_rate = data, learning_rate
+        teacher = Teacher(model, calibration.batches)
+        self._finder = RateFinder(teacher, data, calibration)
+        self._trainer = Trainer(teacher, data, progress)
 
     def tune(
         self,
@@ -128,18 +123,9 @@ class DeviceTuner:
         """Train `model` in place for its `own` part of a run of `epochs`."""
         steps = self._data.steps
         rate = _CosinePart(peak, own.start * steps, len(own) * steps, epochs * steps)
-        trainee = self._teacher.teaching(model, keras.optimizers.Adam(rate))
-        callbacks = [keras.callbacks.TerminateOnNaN(), self._progress.on_each_epoch()]
-        if stage is not None:
-            callbacks.append(stage.on(model, _RAMP_SHARE * len(own)))
-        elif any(plan.read(kernel.variable) for kernel in usable_kernels(model)):
-            callbacks.append(_KeepPlan(None, 0, 0))
-        x, y, sample_weight = unpack(self._data.train)
-        options = {"sample_weight": sample_weight, "verbose": 0, **self._data.fit_options}
-        with warnings.catch_warnings(), _short_memory(model, len(own) * steps):
-            warnings.filterwarnings("ignore", "The loss is not finite")
-            method(trainee, "fit")(x, y, epochs=len(own), callbacks=callbacks, **options)
-        return None if non_finite(model) else model
+        rounding = stage.on(model, _RAMP_SHARE * len(own)) if stage else None
+        loss = self._trainer.fit(model, keras.optimizers.Adam(rate), len(own), rounding)
+        return None if loss is None else model
 
 
 def _weight_rms(model: keras.Model) -> float:
@@ -166,33 +152,6 @@ class _CosinePart(keras.optimizers.schedules.LearningRateSchedule):
         return self._config
 
 
-@contextmanager
-def _short_memory(model: keras.Model, steps: int) -> Iterator[None]:
-    """A momentum that suits a long training would leave the statistics of the old weights."""
-    norms = [own for own in parts(model) if isinstance(own, keras.layers.BatchNormalization)]
-    momenta = [norm.momentum for norm in norms]
-    for norm in norms:
-        norm.momentum = min(norm.momentum, 1 - 1 / max(_MEMORY_SHARE * steps, _SHORTEST_MEMORY))
-    try:
-        yield
-    finally:
-        for norm, momentum in zip(norms, momenta, strict=True):
-            norm.momentum = momentum
-
-
-class _KeepPlan(StageCallback[StageResult]):
-    """Changes nothing. A fit keeps a model's zeros and shared values if it has any stage."""
-
-    order = 0
-    settings = ()
-
-    def prepare(self, fit: FitState) -> list[Kernel]:
-        return []
-
-    def apply(self, fit: FitState) -> StageResult:
-        return StageResult(skipped={})
-
-
 class ToFileSize:
     """Makes a `RateAware` stage that ends at a file of `size` bytes, as `measure` gives them."""
 
@@ -200,14 +159,7 @@ class ToFileSize:
         self._bits, self._size, self._measure = min(bits, _MOST_BITS), size, measure
 
     def on(self, model: keras.Model, end_epoch: float) -> RateAware:
-        owners = {id(kernel.layer_path.owner) for kernel in usable_kernels(model)}
-        stage = _Steered(
-            self._bits,
-            layers=lambda layer: id(layer) in owners,
-            start_from_epoch=0,
-            end_epoch=end_epoch,
-            verbose=0,
-        )
+        stage = rate_aware(_Steered, model, self._bits, end_epoch)
         stage.bytes_left = lambda: self._size - self._measure(model)
         return stage
 

@@ -1,7 +1,6 @@
 """One fine-tuning run: a model of a given width, trained to a file of a given size."""
 
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import keras
@@ -13,12 +12,12 @@ from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.guards import Guard
 from keras_iobox._compress.learning_rate import RateFinder
 from keras_iobox._compress.rounder import Rounder, vectors
-from keras_iobox._compress.rows import method, reset_states
 from keras_iobox._compress.target import File
+from keras_iobox._compress.trainer import Trainer, rate_aware
 from keras_iobox._compress.trials import FINE_TUNED, Trials
 from keras_iobox._compress.variables import usable_kernels
 from keras_iobox._compress.widths import Widths
-from keras_iobox._data import to_numpy, unpack
+from keras_iobox._data import to_numpy
 from keras_iobox._graph.copying import compile_like
 from keras_iobox._graph.surgery import narrow_copy
 from keras_iobox._keras_internals.data import declared_output_names
@@ -90,6 +89,7 @@ class FineTuner:
         model, batches = widths.model, calibration.batches
         has_few_rows = model.count_params() > _WEIGHTS_A_ROW * data.steps * data.batch_size
         self._teacher = Teacher(model, batches) if has_few_rows else Teacher(model, batches, 0)
+        self._trainer = Trainer(self._teacher, data, trials.progress)
         self._vector_error = min(_MOST_VECTOR_ERROR, _VECTOR_ERROR_SHARE * rounding_error)
         is_cheap = model.count_params() <= LARGE_MODEL
         self.rate_factors = [1.0, 0.5] if is_cheap and self._learning_rate is None else [1.0]
@@ -115,10 +115,10 @@ class FineTuner:
         balance = {}
         if self._teacher.has_labels:
             balance = balanced_loss_weights(model, self._trials.evaluator.guards)
-        trainee = self._teacher.teaching(model, _adam(peak, self._steps), **balance)
-        if not self._fit(trainee, bits):
+        stage = rate_aware(RateAware, model, bits, self._epochs / 2)
+        optimizer = _adam(peak, self._steps)
+        if self._trainer.fit(model, optimizer, self._epochs, stage, **balance) is None:
             return None
-        reset_states(model)
         model = narrow_copy(model)  # Training leaves units whose weights are all zero.
         if balance:  # It is judged by the user's own loss weights.
             compile_like(model, self._widths.model)
@@ -156,24 +156,6 @@ class FineTuner:
             beside = self._target.size_beside_kernels(model)
             self._starts[index] = _Start(len(weights), rms(weights), beside)
         return self._starts[index]
-
-    def _fit(self, model: keras.Model, bits: float) -> bool:
-        """Train `model` down to `bits` for each weight. Whether that ended with a finite loss."""
-        owners = {id(kernel.layer_path.owner) for kernel in usable_kernels(model)}
-        stage = RateAware(
-            bits,
-            layers=lambda layer: id(layer) in owners,
-            start_from_epoch=0,
-            end_epoch=self._epochs / 2,
-        )
-        callbacks = [stage, keras.callbacks.TerminateOnNaN(), self._trials.progress.on_each_epoch()]
-        x, y, sample_weight = unpack(self._data.train)
-        options = {"sample_weight": sample_weight, "verbose": 0, **self._data.fit_options}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The loss is not finite")
-            fit = method(model, "fit")
-            history = fit(x, y, epochs=self._epochs, callbacks=callbacks, **options).history
-        return stage.result is not None and bool(np.isfinite(history.get("loss", 0)).all())
 
 
 def peak_learning_rate(weight_rms: float, bits: float, steps: int) -> float:

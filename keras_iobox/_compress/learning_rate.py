@@ -10,6 +10,7 @@ from keras_iobox._compress.data import Data
 from keras_iobox._compress.distillation import Teacher
 from keras_iobox._compress.references import Outputs
 from keras_iobox._compress.rows import interleaved, method, reset_states
+from keras_iobox._compress.trainer import last_loss
 from keras_iobox._compress.variables import assigned
 from keras_iobox._data import Replayed, for_keras, to_numpy
 from keras_iobox._pruning.calibration import Calibration
@@ -46,7 +47,7 @@ class RateFinder:
                 optimizer.learning_rate = rate
                 run = fit(sample, shuffle=False, class_weight=self._class_weight, verbose=0)
                 reset_states(model)
-            return _total_loss(run.history)
+            return last_loss(run.history)
 
         start = loss_at(0.0)
         limit = start + share * (abs(start) if math.isnan(gain) else max(gain, 0))
@@ -61,9 +62,3 @@ class RateFinder:
         outputs = Outputs(model, batches)
         own, constant, _ = outputs.references(batches, outputs.heads())
         return constant.get("loss", math.nan) - own.get("loss", math.nan)
-
-
-def _total_loss(history: dict[str, list[float]]) -> float:
-    """A `train_step` of the user's may report its losses under other names."""
-    names = ["loss"] if "loss" in history else [name for name in history if "loss" in name]
-    return sum(history[name][-1] for name in names)

@@ -10,7 +10,7 @@ from keras import layers
 
 import keras_iobox as iobox
 from keras_iobox._compress import result as results
-from keras_iobox._compress.fine_tuning import FineTuner
+from keras_iobox._compress.trainer import Trainer
 from keras_iobox._methods import rounding
 
 
@@ -120,7 +120,7 @@ def test_an_interruption_or_a_failure_keeps_the_best_so_far(error, monkeypatch):
     def fail(*args):
         raise error
 
-    monkeypatch.setattr(FineTuner, "_fit", fail)
+    monkeypatch.setattr(Trainer, "fit", fail)
     monkeypatch.setattr(results, "side_by_side", fail)
     with pytest.warns(UserWarning, match=type(error).__name__):
         result = compress(trained())
