@@ -106,7 +106,7 @@ class Feedback:
 
     def levels(self, step: float) -> np.ndarray:
         levels = np.empty(self._weights.shape, np.int32)
-        for first in range(0, levels.shape[1], _COLUMNS_AT_ONCE):
+        for first in range(0, self._weights.shape[1], _COLUMNS_AT_ONCE):
             columns = slice(first, first + _COLUMNS_AT_ONCE)
             start, free = self._start(self._weights[:, columns])
             levels[self._order, columns] = levels_of(self._levels(start / step, free))
