@@ -53,8 +53,8 @@ def compress(
 ) -> Compression:
     """The smallest model within `max_drop`, or the best one within `max_bytes` and `min_speedup`.
 
-    It removes units, rounds the weights that remain, and fine-tunes up to six candidates under
-    `RateAware`. Each is judged by what it will lose on new rows, in every compiled metric and
+    It removes units, rounds the weights that remain, and fine-tunes a few candidates.
+    Each is judged by what it will lose on new rows, in every compiled metric and
     every output. Frozen layers are compressed like any other and come back frozen, and LoRA
     adapters are merged. `model` stays as it is. After Ctrl-C, or a failure in the search, it warns
     and returns the best model so far.
@@ -82,7 +82,8 @@ def compress(
         mode: `"min"` or `"max"`, for a metric whose direction Keras cannot tell.
         layers: Layers, names or a predicate: the only ones to change. By default, all.
         epochs: Of fine-tuning, for each candidate. By default 10, or up to 100 for a small model
-            on small data. With 0 nothing is trained.
+            on small data; for `max_bytes`, a tiny model's last run may take four times as many.
+            With 0 nothing is trained.
         learning_rate: Adam's peak rate in fine-tuning. By default a few steps find one.
         verbose: 1 shows a progress bar, 2 a line for each model tried, and 0 nothing.
         **fit_options: `batch_size`, `steps_per_epoch`, `validation_steps` and `class_weight`.
@@ -121,10 +122,12 @@ def compress(
     check_copy(model, start, inputs)
     reset_states(start)
     if epochs is None:
-        epochs = _default_epochs(start, data)
+        training = Training(_default_epochs(start, data), learning_rate, may_train_longer=True)
+    else:
+        training = Training(epochs, learning_rate)
 
     with scope.as_given(start):
-        labelled = _check_labels(start, data, calibration, monitor, epochs > 0)
+        labelled = _check_labels(start, data, calibration, monitor, training.epochs > 0)
         evaluator = Evaluator(start, data, labelled, monitor, mode, max_drop)
     file_format: Format
     if is_integer:
@@ -136,7 +139,7 @@ def compress(
     trials = Trials(file_format, evaluator, budget, scope, verbose)
     trials.add(ORIGINAL, start)
     try:
-        search(start, data, calibration, trials, Training(epochs, learning_rate))
+        search(start, data, calibration, trials, training)
     except (Exception, KeyboardInterrupt) as error:
         if len(trials.all) == 1:
             raise

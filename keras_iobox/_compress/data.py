@@ -34,6 +34,8 @@ _MOST_VALIDATION_BYTES = 2**31
 _ENOUGH_ROWS = 4096
 # The most training rows to withhold in their place: a share, and a number for large models.
 _WITHHELD_SHARE, _WITHHELD_ROWS = 0.25, 512
+# Fewer than this share of the validation rows would cost training more than they tell.
+_LEAST_GAIN = 0.5
 # Larger batches are quicker, but an epoch should keep this many steps.
 _STEPS_AN_EPOCH, _LARGEST_BATCH_SIZE = 256, 128
 
@@ -77,10 +79,14 @@ class Data:
 
 
 class Training(NamedTuple):
-    """The epochs of each fine-tuning run, and Adam's peak learning rate if the user gave one."""
+    """The epochs of each fine-tuning run, and Adam's peak learning rate if the user gave one.
+
+    With `may_train_longer`, the epochs are only a default.
+    """
 
     epochs: int
     learning_rate: float | None
+    may_train_longer: bool = False
 
 
 def prepare(
@@ -114,10 +120,10 @@ def prepare(
             "Pass at least one whole batch."
         )
 
-    missing = _ENOUGH_ROWS - sum(part.size for part in rows)
-    withheld = []
-    if withhold and missing > 0 and not has_state(model):
-        most = min(missing, max(limits.rows, _WITHHELD_ROWS), limits.output_rows)
+    count, withheld = sum(part.size for part in rows), []
+    spare = _WITHHELD_SHARE * row_count(train, "train_data") if is_in_memory(train) else count
+    if withhold and count < _ENOUGH_ROWS and spare > _LEAST_GAIN * count and not has_state(model):
+        most = min(_ENOUGH_ROWS - count, max(limits.rows, _WITHHELD_ROWS), limits.output_rows)
         withheld = source.withhold(most, _WITHHELD_SHARE)
     train, own_options = source.for_fit()
     return Data(train, source.steps, options | own_options, rows, withheld, limits)

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_iobox._compress.augmentation import augmented
 from keras_iobox._compress.heads import Classes, Flags, Head, label_places
 from keras_iobox._compress.references import Outputs
 from keras_iobox._data import Batch, has_preprocessor, to_numpy, to_tensors
@@ -117,6 +118,7 @@ class Teacher:
         self.share = share if self.has_labels else 1.0
         # For each flat output that is taught, by its index: its loss, and the factor on that.
         self.terms: dict[int, tuple[keras.losses.Loss, float]] = {}
+        self.model: Any = None
         if self.has_labels and not (trains_plainly(model) and share):
             return
 
@@ -134,16 +136,21 @@ class Teacher:
             variable.trainable = False
 
     def teaching(
-        self, student: keras.Model, optimizer: keras.optimizers.Optimizer, **changes: Any
+        self,
+        student: keras.Model,
+        optimizer: keras.optimizers.Optimizer,
+        augment: bool = False,
+        **changes: Any,
     ) -> keras.Model:
         """A compiled model whose `fit` trains `student` in place. `changes` are for `compile`.
 
-        It is `student` itself if there is nothing to teach, or if that has its own way to train.
+        It is `student` itself if there is nothing to add, or if that has its own way to train.
+        With `augment`, the student's inputs are `augmented`, and the teacher's are not.
         """
-        if self.has_labels and not self.terms:
+        if self.has_labels and not self.terms and not augment:
             compile_like(student, student, optimizer=optimizer, **changes)
             return student
-        distiller = _Distiller(student, self)
+        distiller = _Distiller(student, self, augment)
         if self.has_labels:
             no_metrics = {"metrics": None, "weighted_metrics": None}
             compile_like(distiller, student, optimizer=optimizer, **no_metrics, **changes)
@@ -197,14 +204,16 @@ def _for_positions(weight: Tensor, output: Tensor) -> Tensor:
 class _Distiller(keras.Model):
     """Predicts as the student does. It holds the teacher, or JAX would compile those weights in."""
 
-    def __init__(self, student: keras.Model, teacher: Teacher) -> None:
+    def __init__(self, student: keras.Model, teacher: Teacher, augment: bool) -> None:
         super().__init__(name="distiller", dtype=student.dtype_policy, autocast=False)
         self.student, self.teacher_model = student, teacher.model
-        self._teacher = teacher
+        self._teacher, self._augment, self._seed = teacher, augment, keras.random.SeedGenerator()
         self.output_names = declared_output_names(student) or None  # Losses may go by name.
         self.built = True
 
     def call(self, inputs: Any, training: bool = False) -> Any:
+        if training and self._augment:
+            inputs = keras.tree.map_structure(lambda own: augmented(own, self._seed), inputs)
         return self.student(inputs, training=training)
 
     def compute_loss(
@@ -216,6 +225,8 @@ class _Distiller(keras.Model):
         training: bool = True,
     ) -> Tensor:
         teacher, own = self._teacher, 0.0
+        if teacher.has_labels and not teacher.terms:
+            return super().compute_loss(x, y, y_pred, sample_weight, training)
         if teacher.has_labels:  # First, since the teacher's call may add penalties of its own.
             penalties = sum(ops.sum(ops.cast(loss, "float32")) for loss in self.losses)
             with_penalties = super().compute_loss(x, y, y_pred, sample_weight, training)

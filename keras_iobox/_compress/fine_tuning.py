@@ -1,4 +1,4 @@
-"""One fine-tuning run: a model of a given width, trained to a file of a given size."""
+"""One fine-tuning run: a model of a given width, trained in floats or to a file's size."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from keras_iobox._compress.augmentation import IMAGE_AXES
 from keras_iobox._compress.data import Data, Training
-from keras_iobox._compress.distillation import Teacher
+from keras_iobox._compress.distillation import Teacher, trains_plainly
 from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.guards import Guard
 from keras_iobox._compress.learning_rate import RateFinder
@@ -17,8 +18,9 @@ from keras_iobox._compress.trainer import Trainer, rate_aware
 from keras_iobox._compress.trials import FINE_TUNED, Trials
 from keras_iobox._compress.variables import usable_kernels
 from keras_iobox._compress.widths import Widths
-from keras_iobox._data import to_numpy
+from keras_iobox._data import Batch, to_numpy
 from keras_iobox._graph.copying import compile_like
+from keras_iobox._graph.flops import multiplications
 from keras_iobox._graph.surgery import narrow_copy
 from keras_iobox._keras_internals.data import declared_output_names
 from keras_iobox._methods.grids import rms
@@ -42,8 +44,17 @@ _RATE_SCALES = [2.0**power for power in range(2, -10, -1)]
 # With more weights for each row, the model knows more than the rows can teach it again. With fewer,
 # the labels suffice, and a teacher added only time.
 _WEIGHTS_A_ROW = 200
+# A teacher from few labels is poor, and with a larger share a student could not outgrow it.
+_TEACHER_SHARE = 0.25
 # The best rate is the highest whose first steps cost this share of the gain, or else half of it.
 _SHARE_OF_GAIN = 0.4
+# At this factor on the usual rate or less, a run moves too few weights to another level.
+_TOO_LOW_FOR_GRIDS = 1 / 8
+# A model overfits if its validation loss is this many times its training loss.
+_OVERFITTING = 1.5
+# A longer run has this many times the epochs, if that takes no more multiply-adds than a minute
+# on one core allows.
+_LONGER, _MOST_MULTIPLY_ADDS = 4, 3e11
 # The learning rate rises for one step in this many, while Adam's moments are still poor.
 _STEPS_PER_WARMUP_STEP = 50
 # A long memory averages out the noise of rounding, but a fit must last this many memories.
@@ -65,11 +76,19 @@ class _Start(NamedTuple):
     size_beside_kernels: float
 
 
+class Settings(NamedTuple):
+    """How a run differs from the usual one."""
+
+    rate_factor: float = 1
+    augment: bool = False
+    epochs_factor: int = 1
+
+
 class FineTuner:
     """Adds fine-tuned models to `trials`. `rounding_error` is `RoundingSearch.error`.
 
     Attributes:
-        rate_factors: The factors on the learning rate that are worth a run each.
+        has_few_rows: Whether the model knows more than the training rows could teach it again.
     """
 
     def __init__(
@@ -82,25 +101,56 @@ class FineTuner:
         rounding_error: float,
     ) -> None:
         self._widths, self._data, self._calibration = widths, data, calibration
-        self._trials, self._target = trials, trials.target
-        self._epochs, self._steps = training.epochs, training.epochs * data.steps
-        self._learning_rate = training.learning_rate
+        self._trials, self._target, self._training = trials, trials.target, training
+        self._steps, self._rows = training.epochs * data.steps, data.steps * data.batch_size
         self._rate_scale: float | None = None
+        self._float_rate = math.nan
         model, batches = widths.model, calibration.batches
-        has_few_rows = model.count_params() > _WEIGHTS_A_ROW * data.steps * data.batch_size
-        self._teacher = Teacher(model, batches) if has_few_rows else Teacher(model, batches, 0)
+        self.has_few_rows = model.count_params() > _WEIGHTS_A_ROW * self._rows
+        self._teacher = Teacher(model, batches, _TEACHER_SHARE if self.has_few_rows else 0)
         self._trainer = Trainer(self._teacher, data, trials.progress)
         self._vector_error = min(_MOST_VECTOR_ERROR, _VECTOR_ERROR_SHARE * rounding_error)
-        is_cheap = model.count_params() <= LARGE_MODEL
-        self.rate_factors = [1.0, 0.5] if is_cheap and self._learning_rate is None else [1.0]
         self._starts: dict[int, _Start] = {}
         # The bytes by which earlier runs overshot, which later ones leave free.
         self._overshoot = 0.0
+        self._overfits = self.has_few_rows
 
     def size_beside_kernels(self, index: int) -> float:
         return self._start(index).size_beside_kernels
 
-    def tune(self, index: int, size: float, rate_factor: float) -> Trial | None:
+    def can_train_on_grids(self, index: int) -> bool:
+        """Whether that width bears a learning rate at which `RateAware` can do its work."""
+        usual = peak_learning_rate(self._start(index).weight_rms, 1, self._steps)
+        self._float_rate = self._peak(index, 1, self._steps)
+        return self._float_rate > _TOO_LOW_FOR_GRIDS * usual
+
+    def promising_changes(self) -> list[dict[str, Any]]:
+        """Fields of `Settings` that are worth a run each, going by the runs so far."""
+        model = self._widths.model
+        if model.count_params() > LARGE_MODEL:
+            return []
+        changes: list[dict[str, Any]] = []
+        if self._rate_scale is not None and self._rate_scale < _RATE_SCALES[0]:
+            changes.append({"rate_factor": 0.5})
+        has_floats = any(a.dtype.kind == "f" for a in Batch(self._calibration.batches[0].x).arrays)
+        if self._overfits and has_floats and trains_plainly(model):
+            changes.append({"augment": True})
+        return changes
+
+    def longer(self, index: int, settings: Settings) -> Settings | None:
+        """None if the user has set the epochs, or if such a run would take long."""
+        if not self._training.may_train_longer:
+            return None
+        model = self._widths.build(index)
+        uses = multiplications(model, self._calibration.batches[0].x)
+        a_row = sum(uses.get(id(own), 0) * math.prod(own.shape) for own in model.weights)
+        is_quick = a_row * self._rows * self._training.epochs * _LONGER <= _MOST_MULTIPLY_ADDS
+        if not is_quick:
+            return None
+        self._trials.progress.expect(1, _LONGER * self._training.epochs)
+        return settings._replace(epochs_factor=_LONGER)
+
+    def tune(self, index: int, size: float, settings: Settings) -> Trial | None:
         """None if `size` leaves nothing for the kernels at that width, or if training diverges."""
         start = self._start(index)
         kernel_bytes = _AIM * size - start.size_beside_kernels - self._overshoot
@@ -109,30 +159,57 @@ class FineTuner:
         if bits < _FEWEST_BITS:
             return None
 
+        epochs = settings.epochs_factor * self._training.epochs
+        peak = settings.rate_factor * self._peak(index, bits, epochs * self._data.steps)
         model = self._widths.build(index)
-        usual = peak_learning_rate(start.weight_rms, bits, self._steps)
-        peak = rate_factor * self._peak(model, usual)
+        stage = rate_aware(RateAware, model, bits, epochs / 2)
+        loss = self._fit(model, peak, epochs, stage, settings.augment)
+        if loss is None:
+            return None
+        model = narrow_copy(model)  # Training leaves units whose weights are all zero.
+        trial = self._trials.add(FINE_TUNED, model, file=self._round_vectors(model, size, bits))
+        self._overfits |= trial.assessment.metrics.get("loss", 0) > _OVERFITTING * abs(loss)
+        return trial
+
+    def retrain(self, model: keras.Model) -> bool:
+        """In floats, at the rate that `can_train_on_grids` found. False if training diverges."""
+        epochs, augment = self._training.epochs, self._classifies_images()
+        return self._fit(model, self._float_rate, epochs, None, augment) is not None
+
+    def _classifies_images(self) -> bool:
+        """Then a small shift leaves the labels true, and needs no run to prove its worth."""
+        x, y, _ = self._calibration.batches[0]
+        are_images = all(array.ndim == IMAGE_AXES for array in Batch(x).arrays)
+        are_classes = y is not None and all(
+            array.ndim <= 2 and not (array % 1).any() for array in Batch(y).arrays
+        )
+        return are_images and are_classes and trains_plainly(self._widths.model)
+
+    def _fit(
+        self, model: keras.Model, peak: float, epochs: int, stage: RateAware | None, augment: bool
+    ) -> float | None:
         balance = {}
         if self._teacher.has_labels:
             balance = balanced_loss_weights(model, self._trials.evaluator.guards)
-        stage = rate_aware(RateAware, model, bits, self._epochs / 2)
-        optimizer = _adam(peak, self._steps)
-        if self._trainer.fit(model, optimizer, self._epochs, stage, **balance) is None:
-            return None
-        model = narrow_copy(model)  # Training leaves units whose weights are all zero.
-        if balance:  # It is judged by the user's own loss weights.
+        optimizer = _adam(peak, epochs * self._data.steps)
+        loss = self._trainer.fit(model, optimizer, epochs, stage, augment=augment, **balance)
+        if model.compiled:  # With the user's own loss weights, and none of Adam's moments.
             compile_like(model, self._widths.model)
-        return self._trials.add(FINE_TUNED, model, file=self._round_vectors(model, size, bits))
+        return loss
 
-    def _peak(self, model: keras.Model, usual: float) -> float:
-        """The first run finds the factor on the `usual` learning rate, and the others keep it."""
-        if self._learning_rate is not None:
-            return self._learning_rate
+    def _peak(self, index: int, bits: float, steps: int) -> float:
+        """The first call finds the factor on the usual learning rate, and the others keep it."""
+        if self._training.learning_rate is not None:
+            return self._training.learning_rate
+        weight_rms = self._start(index).weight_rms
+        usual = peak_learning_rate(weight_rms, 1, steps)
         if self._rate_scale is None:
             finder = RateFinder(self._teacher, self._data, self._calibration)
             rates = [scale * usual for scale in _RATE_SCALES]
-            self._rate_scale = finder.highest(model, rates, _SHARE_OF_GAIN) / usual
-        return self._rate_scale * usual
+            found = finder.highest(self._widths.build(index), rates, _SHARE_OF_GAIN)
+            self._rate_scale = _RATE_SCALES[rates.index(found)]
+        highest = _RATE_SCALES[0] * peak_learning_rate(weight_rms, bits, steps)
+        return min(self._rate_scale * usual, highest)
 
     def _round_vectors(self, model: keras.Model, size: float, bits: float) -> File:
         """Round the biases and scales: finely, or as coarsely as the budget demands."""

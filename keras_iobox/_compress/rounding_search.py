@@ -64,6 +64,9 @@ class RoundingSearch:
     def roughly(self) -> None:
         self._at_one_width(_ROUGH_HALVINGS)
 
+    def at_full_width(self) -> None:
+        self._best_at(0, _THOROUGH_HALVINGS)
+
     def _at_one_width(self, halvings: int) -> None:
         """And then at the full width too, if narrowing may have broken the budget."""
         if self._is_brief:

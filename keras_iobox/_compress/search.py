@@ -7,6 +7,7 @@ from keras_iobox._compress.data import Data, Training
 from keras_iobox._compress.device_search import DeviceSearch
 from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.fine_tuning import FineTuner
+from keras_iobox._compress.retraining_search import MOST_RUNS, STEP_DISTANCE, RetrainingSearch
 from keras_iobox._compress.rounding_search import RoundingSearch
 from keras_iobox._compress.trials import Trials
 from keras_iobox._compress.tuning_search import MOST_SIZES, MOST_WIDTHS, search_sizes, search_widths
@@ -37,7 +38,7 @@ def search(
     rounding = RoundingSearch(widths, calibration, trials)
 
     if epochs:
-        # One more may go to a second learning rate.
+        # One more may go to other settings.
         runs = 1 + (MOST_WIDTHS if isinstance(budget, SizeBudget) else MOST_SIZES)
         trials.progress.expect(_ROUGH_TRIALS + runs, runs * epochs)
 
@@ -47,7 +48,11 @@ def search(
 
         # 3. Fine-tune.
         tuner = FineTuner(widths, data, calibration, trials, training, rounding.error)
-        if isinstance(budget, SizeBudget):
+        first = widths.expected_within(STEP_DISTANCE)
+        if tuner.has_few_rows and not tuner.can_train_on_grids(first):
+            trials.progress.expect(MOST_RUNS * _ROUGH_TRIALS, MOST_RUNS * epochs)
+            RetrainingSearch(tuner, data, calibration, trials, rounding.error).run(widths)
+        elif isinstance(budget, SizeBudget):
             search_widths(tuner, widths, budget)
         else:
             search_sizes(tuner, widths, rounded)

@@ -1,17 +1,20 @@
 """Which widths and sizes to fine-tune at. Each run is costly, so they are few."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from keras_iobox._compress.budgets import SizeBudget
 from keras_iobox._compress.evaluator import Trial
-from keras_iobox._compress.fine_tuning import FineTuner
+from keras_iobox._compress.fine_tuning import FineTuner, Settings
 from keras_iobox._compress.widths import FEW_BITS, MANY_BITS, Widths
 
 # The widths that `search_widths` tries.
 MOST_WIDTHS = 2
 # A width is too wide if all but its kernels take more than this share of the file.
 _MOST_BESIDE_KERNELS = 0.8
+# A longer run is worth its time once a metric has lost this share of its default budget.
+_WORTH_MORE_TIME = 0.25
 
 # The most sizes to train at. One that gives no model does not count, so more may be attempted.
 MOST_SIZES, _MOST_ATTEMPTS = 5, 10
@@ -24,7 +27,7 @@ _NEAREST_SHARE, _FARTHEST_SHARE = 0.3, 0.7
 
 
 def search_widths(tuner: FineTuner, widths: Widths, budget: SizeBudget) -> None:
-    """At the budget's size: a wide model, which picks the rate, and then a narrower one."""
+    """At the budget's size: a wide model picks the settings, then a narrower one has a try."""
     size = budget.max_bytes
 
     def width_for(bits_per_weight: float) -> int:
@@ -36,15 +39,28 @@ def search_widths(tuner: FineTuner, widths: Widths, budget: SizeBudget) -> None:
         return last
 
     wide, narrow = width_for(FEW_BITS), width_for(MANY_BITS)
-    trials = _runs(tuner, wide, size, tuner.rate_factors)
-    if narrow != wide:
-        tuner.tune(narrow, size, min(trials, key=lambda own: budget.rank(trials[own]), default=1))
+    settings, best = _best_settings(tuner, wide, size, budget.rank)
+    index = wide
+    other = tuner.tune(narrow, size, settings) if narrow != wide else None
+    if other is not None and (best is None or budget.rank(other) < budget.rank(best)):
+        index, best = narrow, other
+    has_lost = best is not None and best.worst.spent > _WORTH_MORE_TIME
+    if has_lost and (longer := tuner.longer(index, settings)):
+        tuner.tune(index, size, longer)
 
 
-def _runs(tuner: FineTuner, index: int, size: float, factors: list[float]) -> dict[float, Trial]:
-    """By the factor on the learning rate, for those that gave a model."""
-    runs = {factor: tuner.tune(index, size, factor) for factor in factors}
-    return {factor: trial for factor, trial in runs.items() if trial is not None}
+def _best_settings(
+    tuner: FineTuner, index: int, size: float, rank: Callable[[Trial], Any]
+) -> tuple[Settings, Trial | None]:
+    """The usual run, and then each promising change, which stays if it gives a lower `rank`."""
+    settings = Settings()
+    best = tuner.tune(index, size, settings)
+    for change in tuner.promising_changes():
+        changed = settings._replace(**change)
+        trial = tuner.tune(index, size, changed)
+        if trial is not None and (best is None or rank(trial) < rank(best)):
+            settings, best = changed, trial
+    return settings, best
 
 
 class _Probe(NamedTuple):
@@ -55,30 +71,32 @@ class _Probe(NamedTuple):
 
 
 def search_sizes(tuner: FineTuner, widths: Widths, to_beat: Trial) -> None:
-    """Halve the size until it is too small, then close in. The first size picks the rate."""
+    """Halve the size until it is too small, then close in. The first size picks the settings."""
     enough = _Probe(to_beat.bytes, to_beat.riskiest.risk)
     too_small: _Probe | None = None
     size = to_beat.bytes / _FIRST_GAIN
-    factors, sizes_trained = tuner.rate_factors, 0
+    settings, sizes_trained = Settings(), 0
     for _ in range(_MOST_ATTEMPTS):
         index = widths.for_size(size, math.sqrt(FEW_BITS * MANY_BITS))
-        trials = _runs(tuner, index, size, factors)
-        risks = {factor: trial.riskiest.risk for factor, trial in trials.items()}
-        if trials:
-            factors = [min(risks, key=risks.__getitem__)]
-            sizes_trained += 1
-
-        risk = min(risks.values(), default=math.inf)
-        passing_sizes = [trial.bytes for trial in trials.values() if trial.within_budget]
-        if passing_sizes:
-            enough = _Probe(min(size, *passing_sizes), risk)
+        if sizes_trained:
+            trial = tuner.tune(index, size, settings)
         else:
-            too_small = _Probe(size, risk)
+            settings, trial = _best_settings(tuner, index, size, _failure_and_risk)
+        sizes_trained += trial is not None
+
+        if trial is not None and trial.within_budget:
+            enough = _Probe(min(size, trial.bytes), trial.riskiest.risk)
+        else:
+            too_small = _Probe(size, trial.riskiest.risk if trial else math.inf)
 
         is_close = too_small is not None and too_small.size > _CLOSE_SIZES * enough.size
         if is_close or sizes_trained == MOST_SIZES:
             return
         size = enough.size / 2 if too_small is None else _size_between(too_small, enough)
+
+
+def _failure_and_risk(trial: Trial) -> tuple[bool, float]:
+    return not trial.within_budget, trial.riskiest.risk
 
 
 def _size_between(too_small: _Probe, enough: _Probe) -> float:

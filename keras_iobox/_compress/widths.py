@@ -64,17 +64,24 @@ class Widths:
         indices = range(among or len(self))
         return bisect.bisect(indices, distance, 1, key=lambda i: self._refit(i).distance) - 1
 
+    def expected_within(self, distance: float) -> int:
+        """Like `narrowest_within`, from the estimates alone. They are low if the rows are few."""
+        return max(sum(removal.distance <= distance for removal in self._removals) - 1, 0)
+
     def safely_within(self, distance: float) -> int:
-        """Like `narrowest_within`, from the estimates. It takes few refits, and may be wider."""
-        index = max(sum(removal.distance <= distance for removal in self._removals) - 1, 0)
+        """Like `narrowest_within`. It takes few refits, and may be wider."""
+        index = self.expected_within(distance)
         while self._refit(index).distance > distance:
             index -= 1
         return index
 
+    def filling(self, size: float, bits_per_weight: float) -> int:
+        """The last index with enough weights to fill `size` bytes."""
+        return max(sum(count >= 8 * size / bits_per_weight for count in self._parameters) - 1, 0)
+
     def for_size(self, size: float, bits_per_weight: float) -> int:
-        """The last index with enough weights to fill `size` bytes, from which tuning recovers."""
-        weights = 8 * size / bits_per_weight
-        large_enough = max(sum(count >= weights for count in self._parameters), 1)
+        """Like `filling`, but no narrower than fine-tuning recovers from."""
+        large_enough = self.filling(size, bits_per_weight) + 1
         if self._refit(large_enough - 1).distance <= _RECOVERABLE_DISTANCE:
             return large_enough - 1
         return self.narrowest_within(_RECOVERABLE_DISTANCE, among=large_enough)

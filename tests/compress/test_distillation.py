@@ -99,6 +99,32 @@ def test_a_stage_rounds_the_student_under_named_losses_and_leaves_the_teacher():
     np.testing.assert_array_equal(teacher.model.get_weights()[0], original.get_weights()[0])
 
 
+def augmenting(x):
+    """A trainee whose outputs are its student's inputs."""
+    student = keras.Sequential([keras.Input(x.shape[1:]), layers.Identity()])
+    student.compile(loss="mse")
+    teacher = Teacher(student, [Batch(x, x)], share=0)
+    return teacher.teaching(student, keras.optimizers.SGD(), augment=True)
+
+
+def test_a_table_gets_some_numbers_of_the_row_before_and_only_in_training():
+    x = np.arange(64, dtype="float32")[:, None].repeat(100, axis=1)
+    seen = keras.ops.convert_to_numpy((trainee := augmenting(x))(x, training=True))
+    assert np.mean(seen != x) == pytest.approx(0.05, abs=0.015)
+    assert ((seen == x) | (seen == np.roll(x, 1, axis=0))).all()
+    assert trainee.evaluate(x, x, verbose=0) == 0
+
+
+def test_an_image_moves_by_up_to_a_sixteenth():
+    x = np.zeros((1, 32, 16, 1), "float32")
+    x[0, 10, 8] = 1
+    keras.utils.set_random_seed(0)
+    trainee = augmenting(x)
+    images = (keras.ops.convert_to_numpy(trainee(x, training=True)) for _ in range(40))
+    _, rows, columns, _ = np.concatenate([np.argwhere(image) for image in images]).T
+    assert (set(rows), set(columns)) == ({8, 9, 10, 11, 12}, {7, 8, 9})
+
+
 def test_a_model_trains_alone_if_it_has_its_own_loss_or_a_teacher_that_knows_nothing():
     class Own(keras.Model):
         def compute_loss(self, *args, **kwargs):

@@ -1,11 +1,13 @@
 """The order of the search, on stand-ins for the models."""
 
+import operator
 from types import SimpleNamespace
 
 import pytest
 
 from keras_iobox._compress import rounding_search
 from keras_iobox._compress.budgets import QualityBudget, SizeBudget
+from keras_iobox._compress.fine_tuning import Settings
 from keras_iobox._compress.rounding_search import RoundingSearch
 from keras_iobox._compress.tuning_search import search_sizes, search_widths
 
@@ -35,32 +37,44 @@ class Widths(list):
 
 
 class Tuner:
-    """Risk is 1 at 100 bytes, with the best factor on the learning rate."""
+    """Risk is 1 at 100 bytes with the `best` settings, and 1 more for each field that differs."""
 
-    rate_factors = (1, 0.5)
-
-    def __init__(self, best_factor):
-        self.best_factor, self.runs = best_factor, []
+    def __init__(self, best, may_train_longer=False):
+        self.best, self.may_train_longer, self.runs = best, may_train_longer, []
 
     def size_beside_kernels(self, index):
         return 90 if index == 0 else 10
 
-    def tune(self, index, size, factor):
-        self.runs.append((index, size, factor))
-        risk = 100 / size + (factor != self.best_factor)
-        return trial(size, risk, risk <= 1)
+    def promising_changes(self):
+        return [{"rate_factor": 0.5}, {"augment": True}]
+
+    def longer(self, index, settings):
+        return settings._replace(epochs_factor=4) if self.may_train_longer else None
+
+    def tune(self, index, size, settings):
+        self.runs.append((index, size, settings))
+        risk = 100 / size + sum(map(operator.ne, settings, self.best))
+        return trial(size, risk, True if self.may_train_longer else risk <= 1)
 
 
-@pytest.mark.parametrize("best", [1, 0.5])
-def test_two_rates_at_a_width_with_room_and_the_better_at_a_narrower_one(best):
-    search_widths(tuner := Tuner(best), Widths(range(5)), SizeBudget(100))
-    assert tuner.runs == [(1, 100, 1), (1, 100, 0.5), (3, 100, best)]
+@pytest.mark.parametrize("rate", [1, 0.5])
+def test_each_change_is_tried_at_a_width_with_room_and_the_best_at_a_narrower_one(rate):
+    search_widths(tuner := Tuner(Settings(rate)), Widths(range(5)), SizeBudget(100))
+    wide = [(1, 100, own) for own in (Settings(), Settings(0.5), Settings(rate, True))]
+    assert tuner.runs == [*wide, (3, 100, Settings(rate))]
 
 
-def test_sizes_halve_and_then_close_in_at_the_rate_that_the_first_picked():
-    search_sizes(tuner := Tuner(0.5), Widths(range(5)), trial(750, 0.5, True))
-    _, sizes, factors = zip(*tuner.runs, strict=True)
-    assert (sizes[:4], factors) == ((300, 300, 150, 75), (1, *[0.5] * 5))
+@pytest.mark.parametrize(("size", "epochs_factor"), [(100, 4), (1000, 1)])
+def test_a_model_that_has_lost_much_gets_a_longer_run(size, epochs_factor):
+    tuner = Tuner(Settings(1, True), may_train_longer=True)
+    search_widths(tuner, Widths(range(5)), SizeBudget(size))
+    assert tuner.runs[-1][2] == Settings(1, True, epochs_factor)
+
+
+def test_sizes_halve_and_then_close_in_with_the_settings_that_the_first_picked():
+    search_sizes(tuner := Tuner(Settings(0.5)), Widths(range(5)), trial(750, 0.5, True))
+    _, sizes, settings = zip(*tuner.runs, strict=True)
+    assert (sizes[:5], settings[3:]) == ((300, 300, 300, 150, 75), (Settings(0.5),) * 4)
     assert sizes[-1] == pytest.approx(100, rel=0.1)
 
 

@@ -1,0 +1,32 @@
+"""Small random changes to the inputs, for a model that would learn its training rows by heart."""
+
+import keras
+from keras import ops
+
+from keras_iobox._methods.device import Tensor
+
+IMAGE_AXES = 4
+# An image moves by up to one part in this many of its height and of its width.
+_SHIFT_PARTS = 16
+# This share of the other inputs' numbers comes from another row.
+_SWAPPED_SHARE = 0.05
+
+
+def augmented(inputs: Tensor, seed: keras.random.SeedGenerator) -> Tensor:
+    """Images are shifted, and other floats get swap noise, which suits columns of any scale."""
+    if inputs is None or not keras.backend.is_float_dtype(inputs.dtype):
+        return inputs
+    if len(inputs.shape) == IMAGE_AXES:
+        return _shifted(inputs, seed)
+    draws = keras.random.uniform(ops.shape(inputs), seed=seed)
+    return ops.where(draws < _SWAPPED_SHARE, ops.roll(inputs, 1, axis=0), inputs)
+
+
+def _shifted(images: Tensor, seed: keras.random.SeedGenerator) -> Tensor:
+    """Keras's `RandomTranslation` does not compile with XLA."""
+    for axis in (1, 2) if keras.config.image_data_format() == "channels_last" else (2, 3):
+        size = ops.shape(images)[axis]
+        reach = ops.cast(size, "float32") / _SHIFT_PARTS
+        shift = ops.cast(ops.round(reach * keras.random.uniform((), -1, 1, seed=seed)), "int32")
+        images = ops.take(images, ops.clip(ops.arange(size) + shift, 0, size - 1), axis=axis)
+    return images

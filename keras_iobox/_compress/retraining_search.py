@@ -1,0 +1,66 @@
+"""The search for a pretrained model with few rows: narrow it, retrain it in floats, and round it.
+
+Such a model bears only a low learning rate, at which `RateAware` would prune it by magnitude and
+could not repair it. Rounding with error feedback does far less harm. Each narrower model starts
+from the one before.
+"""
+
+from keras_iobox._compress.budgets import SizeBudget
+from keras_iobox._compress.data import Data
+from keras_iobox._compress.fine_tuning import FineTuner
+from keras_iobox._compress.rounding_search import RoundingSearch
+from keras_iobox._compress.trials import RETRAINED, Trials
+from keras_iobox._compress.widths import Widths
+from keras_iobox._pruning.calibration import Calibration
+
+MOST_RUNS = 4
+# Each narrowing is expected to move the outputs by this distance, or after a failure by that much.
+STEP_DISTANCE, _CAUTIOUS_DISTANCE = 0.3, 0.1
+# For a file of a given size, the best width leaves rounding about this many bits a weight.
+_BITS = 2
+
+
+class RetrainingSearch:
+    def __init__(
+        self, tuner: FineTuner, data: Data, calibration: Calibration, trials: Trials, error: float
+    ) -> None:
+        self._tuner, self._data, self._calibration = tuner, data, calibration
+        self._trials, self._error = trials, error
+
+    def run(self, widths: Widths) -> None:
+        if isinstance(self._trials.budget, SizeBudget):
+            self._to_size(widths, self._trials.budget.max_bytes)
+        else:
+            self._within_quality(widths)
+
+    def _to_size(self, widths: Widths, size: float) -> None:
+        for run in range(1, MOST_RUNS + 1):
+            step, goal = max(widths.expected_within(STEP_DISTANCE), 1), widths.filling(size, _BITS)
+            is_last = goal <= step or run == MOST_RUNS
+            model = widths.build(goal if is_last else step)
+            if not self._tuner.retrain(model):
+                return
+            widths = Widths(model, self._data.train)
+            if is_last:
+                self._round(widths)
+                return
+
+    def _within_quality(self, widths: Widths) -> None:
+        distance = STEP_DISTANCE
+        for _ in range(MOST_RUNS):
+            best, model = self._trials.best, widths.build(widths.expected_within(distance))
+            if self._tuner.retrain(model) and self._trials.add(RETRAINED, model).within_budget:
+                widths = Widths(model, self._data.train)
+                self._round(widths)
+                if self._trials.best is best:
+                    return
+            elif distance == STEP_DISTANCE:
+                distance = _CAUTIOUS_DISTANCE
+            else:
+                return
+
+    def _round(self, widths: Widths) -> None:
+        rounding = RoundingSearch(widths, self._calibration, self._trials)
+        rounding.error = self._error
+        rounding.at_full_width()
+        self._error = rounding.error
