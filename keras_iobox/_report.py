@@ -26,6 +26,8 @@ _COUNT_ROWS = len(_COUNTS) + 1
 _SIDES = ["before", "after"]
 # A large weight is deflated in this many evenly spaced pieces, each several of zlib's windows long.
 _PIECES, _PIECE_BYTES = 4, 2**18
+# Deflate takes a second for about this many weights, so a larger `.keras` file is not written.
+_MOST_DEFLATED = 5_000_000
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -35,7 +37,8 @@ class Report:
     Attributes:
         totals: A DataFrame with a row for each count and metric, and the columns `before`,
             `after` and `ratio` (before over after). Its `bytes` are those of a `.keras` file
-            from `save_compact`, and its `.iobox bytes` those of the other format.
+            from `save_compact`, and its `.iobox bytes` those of the other format. Beyond five
+            million parameters, `bytes` is the sum of the layers' estimates.
         layers: A DataFrame with a row for each layer that has weights, and the columns
             `(count, "before" | "after")`. Its bytes are the layer's deflated weights, estimated
             from a sample if a weight has over a megabyte.
@@ -87,7 +90,7 @@ def compare(before: keras.Model, after: keras.Model, data: Any = None) -> Report
         data = Replayed(list(data))
     metrics = [{} if data is None else _evaluate(model, models, data) for model in models]
     inputs = None if data is None else first_inputs(before, data)
-    return side_by_side(before, after, metrics, inputs, {})
+    return side_by_side(before, after, metrics, inputs, [{}, {}])
 
 
 def side_by_side(
@@ -95,11 +98,11 @@ def side_by_side(
     after: keras.Model,
     metrics: list[dict[str, float]],
     inputs: Any,
-    written: dict[str, int],
+    written: list[dict[str, int]],
 ) -> Report:
     """The report, given each model's `metrics`. `inputs` is a batch of them, or None.
 
-    `written` has the sizes of the files of `after` that are already known, by suffix.
+    `written` has the sizes of each model's files that are already known, by suffix.
     """
     import pandas as pd
 
@@ -108,8 +111,8 @@ def side_by_side(
     if list(tables[0]["type"]) == list(tables[1]["type"]):
         tables[0].index = tables[1].index  # The same architecture, built twice.
     sums = [
-        {**table[_COUNTS].sum(skipna=False), **_file_sizes(model, known), **found}
-        for table, model, known, found in zip(tables, models, ({}, written), metrics, strict=True)
+        {**table[_COUNTS].sum(skipna=False), **_file_sizes(model, table, known), **found}
+        for table, model, known, found in zip(tables, models, written, metrics, strict=True)
     ]
     totals = pd.DataFrame(dict(zip(_SIDES, map(pd.Series, sums), strict=True)))
     totals = totals.loc[list({**sums[0], **sums[1]})]
@@ -143,7 +146,9 @@ def _evaluate(model: keras.Model, both: tuple[keras.Model, ...], data: Any) -> d
     return evaluate(model, data)
 
 
-def _file_sizes(model: keras.Model, known: dict[str, int]) -> dict[str, int]:
+def _file_sizes(model: keras.Model, table: "pd.DataFrame", known: dict[str, int]) -> dict[str, int]:
+    if table["parameters"].sum() > _MOST_DEFLATED:
+        known = {".keras": table["bytes"].sum(), **known}
     suffixes = {"bytes": ".keras", ".iobox bytes": ".iobox"}
     return {row: known.get(own) or file_size(model, own) for row, own in suffixes.items()}
 

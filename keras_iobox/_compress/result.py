@@ -173,7 +173,9 @@ def _report(original: Original, small: keras.Model, trials: Trials) -> Report:
     """The two models side by side, and below them what a runtime measured of their files."""
     metrics = [trials.evaluator.original().metrics, trials.best.assessment.metrics]
     before, after, name = trials.original, trials.best, trials.target.settings.name
-    written = {trials.target.settings.suffix: after.bytes}
+    written = [{trials.target.settings.suffix: trial.bytes} for trial in (before, after)]
+    if before.parameters != original.model.count_params():  # It had adapters or dead units.
+        written[0] = {}
     report = side_by_side(original.model, small, metrics, original.inputs, written)
     rows = {
         f"{name} KiB": (before.bytes / _KIB, after.bytes / _KIB),
