@@ -1,5 +1,6 @@
 """The compiled metrics, on the validation rows and on rows with simulated labels."""
 
+import itertools
 import math
 
 import keras
@@ -8,7 +9,7 @@ import numpy as np
 from keras_iobox._compress.data import Data
 from keras_iobox._compress.guards import Guard, default_monitor, direction, metric_guards
 from keras_iobox._compress.heads import Head, Numbers
-from keras_iobox._compress.references import Outputs
+from keras_iobox._compress.references import Outputs, outputs_for
 from keras_iobox._compress.rows import Predictor, Reading, Rows, interleaved
 from keras_iobox._data import Batch, to_numpy
 from keras_iobox._methods.estimation import Estimate, Measured, combine, measure
@@ -93,24 +94,26 @@ class Metrics:
         if len(parts) == 1 and len(batches) > 1:  # Batches of one size need one compilation.
             batches = [batch for batch in batches if batch.size == batches[0].size]
         outputs = Outputs(self._model, batches)
+        others = outputs_for(self._model, batches[len(outputs.batches) :])
+        others = (list(map(to_numpy, keras.tree.flatten(nest))) for nest in others)
 
         def labelled(batch: Batch, arrays: list[np.ndarray]) -> Batch:
             labels = [head.draw(arrays[place], rng) for place, head in heads.items()]
             return batch._replace(y=keras.tree.pack_sequence_as(structure, labels))
 
-        count = sum(batch.size for batch in batches)
-        # Together the draws stay under twice the rows of a full sample.
+        # Together the draws stay under twice the rows of a full sample. A row with a label at each
+        # of many positions averages out the chance by itself.
+        positions = min(math.prod(outputs.arrays[0][place].shape[1:-1]) for place in heads)
+        count = positions * sum(batch.size for batch in batches)
         draws = min(max(2 * self._limits.rows // count - 1, 1), _MOST_DRAWS)
-        drawn = [
-            labelled(*pair)
-            for _ in range(draws)
-            for pair in zip(batches, outputs.arrays, strict=True)
-        ]
+        pairs = zip(batches, itertools.chain(outputs.arrays, others), strict=True)
+        by_batch = [[labelled(*pair) for _ in range(draws)] for pair in pairs]
+        drawn = [own[draw] for draw in range(draws) for own in by_batch]
         rows = Rows(drawn)
         readings = rows.evaluate(self._model)
         if all(math.isfinite(readings[name].value) for name in self._finite_metrics()):
             self._simulated = _Comparison(self._model, rows, readings, draws)
-            self._references.append(outputs.references(drawn[: len(batches)], self._heads))
+            self._references.append(outputs.references(drawn, self._heads))
 
     def guards(self, monitor: str | None, mode: str) -> tuple[str, list[Guard]]:
         """The metric to report, and guards for `monitor`, or for every informative metric."""

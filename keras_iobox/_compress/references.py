@@ -1,6 +1,7 @@
 """The ends of each metric's scale: what a constant prediction scores, and a perfect one."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -12,6 +13,8 @@ from keras_iobox._data import Batch, has_preprocessor, to_numpy, to_tensors
 from keras_iobox._graph.probes import gradient, inference
 from keras_iobox._pruning.calibration import as_table
 
+# A language model gives millions of numbers for each row, and a few rows show its scale.
+_MOST_NUMBERS = 10**7
 # Steps of the search for the best constant, for an output whose kind is not known.
 _CONSTANT_STEPS = 30
 # Its unit of length is an output's spread plus this share of its size, as the spread may be zero.
@@ -26,16 +29,30 @@ class References(NamedTuple):
     perfect: dict[str, float]
 
 
-class Outputs:
-    """What a model gives for some batches, in the form that its loss and metrics take."""
-
-    def __init__(self, model: keras.Model, batches: list[Batch]) -> None:
-        self._model, self.batches = model, batches
+def outputs_for(model: keras.Model, batches: list[Batch]) -> Iterator[Any]:
+    for batch in batches:
         if type(model).evaluate is keras.Model.evaluate or has_preprocessor(model):
             with inference():
-                self._nests = [model(to_tensors(batch.x)) for batch in batches]
+                outputs = model(to_tensors(batch.x))
         else:  # Its `evaluate` may prepare the inputs, as its `predict` then does too.
-            self._nests = [to_tensors(predict(model, batch, batch.size)) for batch in batches]
+            outputs = to_tensors(predict(model, batch, batch.size))
+        yield outputs
+
+
+class Outputs:
+    """What a model gives for some batches, in the form that its loss and metrics take.
+
+    Attributes:
+        batches: The first of those given, as many as there is room for the outputs of.
+    """
+
+    def __init__(self, model: keras.Model, batches: list[Batch]) -> None:
+        self._model, self._nests = model, []
+        for nest in outputs_for(model, batches):
+            self._nests.append(nest)
+            if sum(math.prod(own.shape) for own in keras.tree.flatten(self._nests)) > _MOST_NUMBERS:
+                break
+        self.batches = batches[: len(self._nests)]
         self.names = output_names(model, self._nests[0])
         self.arrays = [list(map(to_numpy, keras.tree.flatten(nest))) for nest in self._nests]
 
@@ -51,6 +68,7 @@ class Outputs:
 
     def references(self, batches: list[Batch], heads: dict[int, Head | None]) -> References:
         """For these outputs' own `batches`, or the same with other labels."""
+        batches = batches[: len(self.batches)]
 
         def perfect(batch: Batch, outputs: list[np.ndarray]) -> list[np.ndarray]:
             exact = list(outputs)

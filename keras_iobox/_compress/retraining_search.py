@@ -8,7 +8,7 @@ from the one before.
 from keras_iobox._compress.budgets import SizeBudget
 from keras_iobox._compress.data import Data
 from keras_iobox._compress.fine_tuning import FineTuner
-from keras_iobox._compress.rounding_search import RoundingSearch
+from keras_iobox._compress.rounding_search import ROUNDED_BITS, RoundingSearch
 from keras_iobox._compress.trials import RETRAINED, Trials
 from keras_iobox._compress.widths import Widths
 from keras_iobox._pruning.calibration import Calibration
@@ -16,8 +16,6 @@ from keras_iobox._pruning.calibration import Calibration
 MOST_RUNS = 4
 # Each narrowing is expected to move the outputs by this distance, or after a failure by that much.
 STEP_DISTANCE, _CAUTIOUS_DISTANCE = 0.3, 0.1
-# For a file of a given size, the best width leaves rounding about this many bits a weight.
-_BITS = 2
 
 
 class RetrainingSearch:
@@ -35,7 +33,8 @@ class RetrainingSearch:
 
     def _to_size(self, widths: Widths, size: float) -> None:
         for run in range(1, MOST_RUNS + 1):
-            step, goal = max(widths.expected_within(STEP_DISTANCE), 1), widths.filling(size, _BITS)
+            step = max(widths.expected_within(STEP_DISTANCE), 1)
+            goal = widths.filling(size, ROUNDED_BITS)
             is_last = goal <= step or run == MOST_RUNS
             model = widths.build(goal if is_last else step)
             if not self._tuner.retrain(model):

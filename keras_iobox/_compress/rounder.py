@@ -14,6 +14,7 @@ from keras_iobox._data import to_numpy, to_tensors
 from keras_iobox._graph.geometry import Geometry, describe, is_lookup_table, is_stock
 from keras_iobox._graph.layers import Kernel, own_weights, parts
 from keras_iobox._graph.layers import kernels as all_kernels
+from keras_iobox._graph.memory import free_memory
 from keras_iobox._graph.probes import inference, on_input, together
 from keras_iobox._graph.running import sparing_memory
 from keras_iobox._methods import rounding
@@ -63,14 +64,16 @@ class Rounder:
         vectors: Sequence[keras.Variable],
         calibration: Calibration,
     ) -> None:
-        self._kernel_count = len(kernels)
+        self._kernel_count, calibration = len(kernels), calibration.trimmed
         self._variables = [*(kernel.variable for kernel in kernels), *vectors]
         self._tables = {id(kernel.variable) for kernel in kernels if _is_plain_table(kernel)}
         self._curvatures, grams = self._measure(model, calibration)
+        free_memory(model)
         grams |= _input_grams(model, kernels, calibration)
         self._grams = {key: gram for key, gram in grams.items() if gram.any()}
         for gram in self._grams.values():
             gram /= np.diagonal(gram).mean()
+        free_memory(model)
         self._originals = [to_numpy(variable) for variable in self._variables]
         self.count = sum(values.size for values in self._originals)
 

@@ -26,13 +26,18 @@ _ERROR_FACTOR = 4
 _FULL_REACH, _SHORT_REACH = 10, 4
 # Bisections of the last such step. Five leave a thirtieth of a bit a weight.
 _ROUGH_HALVINGS, _THOROUGH_HALVINGS = 1, 5
-# A huge model's trials take minutes. For a budget of quality it gets one width, within this
-# distance, which leaves most of the budget to rounding.
+# A huge model's trials take minutes, so it gets one width. For a budget of quality that is within
+# this distance, which leaves most of the budget to rounding.
 _HUGE_MODEL, _HUGE_MODELS_DISTANCE = 5_000_000, 0.03
+# For a size, the best width leaves about this many bits a weight, and the file should fill this
+# share of it.
+ROUNDED_BITS, _FULL_ENOUGH = 2, 0.97
 # Its search ends at two sizes within this factor, or at a model that passes with this much risk.
 _HUGE_MODELS_SIZE_STEP, _HUGE_MODELS_RISK = 1.08, 0.75
 # Risk grows about as the error does, so one far over the budget skips up to this many steps.
 _LONGEST_STRIDE = 3
+# In logarithms: the most that the error changes at once, and a slope of size that gains nothing.
+_LONGEST_STEP, _FLAT_SLOPE = 7, -0.002
 # A model of up to this many parameters has noisy sizes and cheap trials. So it is searched in both
 # directions, and has the patience to go on past a width that gains nothing.
 _SMALL_MODEL, _SMALL_MODEL_PATIENCE = 100_000, 1
@@ -57,8 +62,7 @@ class RoundingSearch:
         # By width index and error. A size that is far from the budget's is not worth scoring.
         self._sizes: dict[int, dict[float, int]] = defaultdict(dict)
         self._tried: dict[int, dict[float, Trial]] = defaultdict(dict)
-        is_huge = trials.original.parameters > _HUGE_MODEL
-        self._is_brief = is_huge and not isinstance(self._budget, SizeBudget)
+        self._is_brief = trials.original.parameters > _HUGE_MODEL
         self.error = _FIRST_ERROR
 
     def roughly(self) -> None:
@@ -69,10 +73,12 @@ class RoundingSearch:
 
     def _at_one_width(self, halvings: int) -> None:
         """And then at the full width too, if narrowing may have broken the budget."""
-        if self._is_brief:
-            index = self._widths.safely_within(_HUGE_MODELS_DISTANCE)
-        else:
+        if not self._is_brief:
             index = self._budget.first_width(self._widths)
+        elif isinstance(self._budget, SizeBudget):
+            index = self._widths.filling(self._budget.max_bytes, ROUNDED_BITS)
+        else:
+            index = self._widths.safely_within(_HUGE_MODELS_DISTANCE)
         best = self._best_at(index, halvings)
         if not best.within_budget and self._spends_budget(index):
             self._best_at(0, halvings)
@@ -128,11 +134,19 @@ class RoundingSearch:
                 sizes[error] = tried[error].bytes
             return tried[error]
 
+        def size_at(error: float) -> int:
+            if error not in sizes:
+                sizes[error] = self._trials.size(rounded(error))
+            return sizes[error]
+
+        if self._is_brief and isinstance(self._budget, SizeBudget):
+            count = self._trials.original.parameters
+            self.error = _error_for_size(size_at, self._budget.max_bytes, self.error, count)
+            return trial_at(self.error)
+
         def is_too_fine(error: float) -> bool:
             if isinstance(self._budget, SizeBudget):
-                if error not in sizes:
-                    sizes[error] = self._trials.size(rounded(error))
-                return not self._budget.fits(sizes[error])
+                return not self._budget.fits(size_at(error))
             return trial_at(error).within_budget
 
         def stride(error: float) -> int:
@@ -158,6 +172,31 @@ class RoundingSearch:
     def _spends_budget(self, index: int) -> bool:
         """Whether narrowing to that width has taken a part of the budget."""
         return index > 0 and self._budget.easier_width == WIDER
+
+
+def _error_for_size(
+    size_at: Callable[[float], int], most: float, error: float, weights: int
+) -> float:
+    """An error whose file nearly fills `most` bytes, or else the nearest; by the secant method.
+
+    The first step takes four times the error to save a bit a weight, as it does on fine grids.
+    """
+    aim, size = most * (1 + _FULL_ENOUGH) / 2, size_at(error)
+    slope = -min(weights / 8 / math.sqrt(size * aim), 1 / 2) / math.log(_ERROR_FACTOR)
+    sizes = {error: size}
+    for _ in range(_FULL_REACH):
+        if _FULL_ENOUGH * most <= size <= most:
+            break
+        step = np.clip(math.log(aim / size) / slope, -_LONGEST_STEP, _LONGEST_STEP)
+        error, before = error * math.exp(step), size
+        size = sizes[error] = size_at(error)
+        if (found := math.log(size / before) / step) < _FLAT_SLOPE:
+            slope = found
+        elif abs(step) == _LONGEST_STEP:  # The grids are as fine or as coarse as they get.
+            break
+        else:
+            slope /= 2
+    return min(sizes, key=lambda own: (max(sizes[own], most), -sizes[own]))
 
 
 def _bracket(

@@ -11,6 +11,7 @@ from keras_iobox._compress.evaluator import Evaluator, Trial
 from keras_iobox._compress.progress import Progress
 from keras_iobox._compress.scope import Scope
 from keras_iobox._compress.target import File, Format
+from keras_iobox._graph.memory import free_memory
 
 # How a trial's model was made.
 ORIGINAL, ROUNDED, FINE_TUNED = "original", "rounded", "fine-tuned"
@@ -49,6 +50,7 @@ class Trials:
         `file` is what `write` gave for the model as it is now, if that is at hand.
         """
         content, (size, latency, ram), predictor = file or self.write(model)
+        free_memory(model)
         if not self.all and predictor is model:
             assessment = self.evaluator.original()
         else:

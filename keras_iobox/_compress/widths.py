@@ -1,6 +1,7 @@
 """Ever narrower copies of a model."""
 
 import bisect
+import functools
 from typing import Any, NamedTuple
 
 import keras
@@ -43,21 +44,24 @@ class Widths:
     """Index 0 is `model` at its full width. Least squares picks the units that the others lack."""
 
     def __init__(self, model: keras.Model, data: Any) -> None:
-        self.model = model
+        self.model, self._data = model, data
         self._refits = {0: _Refit({}, 0.0)}
-        self._removals: list[Removal] = []
-        self._parameters = [float(model.count_params())]
+
+    @functools.cached_property
+    def _pruner(self) -> Pruner:
         recipe = Recipe(None, Budget(of="parameters"), None, True, 0, spares_frozen=True)
+        return Pruner(self.model, self._data, recipe)
+
+    @functools.cached_property
+    def _removals(self) -> list[Removal]:
+        """The units are ranked only once a narrower width is of interest."""
         try:
-            self._pruner = Pruner(model, data, recipe)
+            return self._pruner.removals_keeping(_SHARE_KEPT ** np.arange(_MOST_WIDTHS))
         except NothingToPrune:
-            return
-        shares = _SHARE_KEPT ** np.arange(_MOST_WIDTHS)
-        self._removals = self._pruner.removals_keeping(shares)
-        self._parameters = [removal.parameters for removal in self._removals]
+            return [Removal(np.zeros(0, bool), self.model.count_params(), 0.0)]
 
     def __len__(self) -> int:
-        return len(self._parameters)
+        return len(self._removals)
 
     def narrowest_within(self, distance: float, among: int | None = None) -> int:
         """The last index, of all or of the first `among`, that moves the outputs no further."""
@@ -77,7 +81,10 @@ class Widths:
 
     def filling(self, size: float, bits_per_weight: float) -> int:
         """The last index with enough weights to fill `size` bytes."""
-        return max(sum(count >= 8 * size / bits_per_weight for count in self._parameters) - 1, 0)
+        weights = 8 * size / bits_per_weight
+        if weights >= self.model.count_params():
+            return 0
+        return max(sum(removal.parameters >= weights for removal in self._removals) - 1, 0)
 
     def for_size(self, size: float, bits_per_weight: float) -> int:
         """Like `filling`, but no narrower than fine-tuning recovers from."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from keras_iobox._data import (
     Batch,
+    Replayed,
     as_arrays,
     fixed_batch_size,
     has_preprocessor,
@@ -175,9 +176,19 @@ class Calibration:
             return False
 
     @functools.cached_property
+    def trimmed(self) -> "Calibration":
+        """A sample of these rows as `trim` gives it, if they have padding."""
+        if not padding.has_mask(self.batches[0]):
+            return self
+        rows = Replayed([(batch.x,) for batch in self.batches])
+        return Calibration(self._model, rows, False, np.random.default_rng(0), trim=True)
+
+    @functools.cached_property
     def reference(self) -> list[np.ndarray]:
         """Some outputs of the model, as it is at the first use, which give their usual range."""
-        return self.outputs(self.batches[:_REFERENCE_BATCHES])
+        first = self.outputs(self.batches[:1])
+        count = min(_BATCH_NUMBERS // max(sum(own.size for own in first), 1), _REFERENCE_BATCHES)
+        return self.outputs(self.batches[:count]) if count > 1 else first
 
     def outputs(self, batches: list[Batch], weights: Sequence[Any] = ()) -> list[np.ndarray]:
         """Each floating-point output, with one row for each example and position."""

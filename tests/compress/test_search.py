@@ -1,5 +1,6 @@
 """The order of the search, on stand-ins for the models."""
 
+import math
 import operator
 from types import SimpleNamespace
 
@@ -126,3 +127,20 @@ def test_for_a_size_only_the_file_that_just_fits_is_scored(monkeypatch):
     search, _, tried = rounding_on_stand_ins(monkeypatch, SizeBudget(540), 10**6)
     search.roughly()
     assert tried == [(3, 0.16)]
+
+
+@pytest.mark.parametrize("most", [3e6, 2e7, 6e7])
+def test_a_large_model_fills_a_size_in_few_roundings(most):
+    def size_at(error):
+        asked.append(error)
+        return 1e6 + 5e7 / 16 * math.log2(1 + 30 / error)
+
+    asked = []
+    error = rounding_search._error_for_size(size_at, most, 0.01, 5 * 10**7)
+    assert len(asked) <= 6
+    assert 0.97 * most <= size_at(error) <= most
+
+
+def test_a_size_out_of_reach_ends_at_the_smallest_file():
+    error = rounding_search._error_for_size(lambda error: 500 + 1 / error, 100, 0.01, 1000)
+    assert 1 / error < 0.01
