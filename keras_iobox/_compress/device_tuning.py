@@ -17,6 +17,7 @@ from keras_iobox._compress.variables import usable_kernels
 from keras_iobox._data import to_numpy
 from keras_iobox._graph.layers import non_finite
 from keras_iobox._graph.surgery import whole_copy
+from keras_iobox._keras_internals.muon import Muon
 from keras_iobox._methods.grids import rms
 from keras_iobox._pruning.calibration import Calibration
 from keras_iobox._training.rate_aware import RateAware
@@ -124,7 +125,9 @@ class DeviceTuner:
         steps = self._data.steps
         rate = _CosinePart(peak, own.start * steps, len(own) * steps, epochs * steps)
         rounding = stage.on(model, _RAMP_SHARE * len(own)) if stage else None
-        loss = self._trainer.fit(model, keras.optimizers.Adam(rate), len(own), rounding)
+        # Muon gets more out of a small network, but `RateAware` goes by Adam's moments.
+        optimizer = keras.optimizers.Adam(rate) if stage else Muon(rate)
+        loss = self._trainer.fit(model, optimizer, len(own), rounding)
         return None if loss is None else model
 
 
