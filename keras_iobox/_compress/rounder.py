@@ -64,6 +64,7 @@ class Rounder:
         vectors: Sequence[keras.Variable],
         calibration: Calibration,
     ) -> None:
+        self._model = model
         self._kernel_count, calibration = len(kernels), calibration.trimmed
         self._variables = [*(kernel.variable for kernel in kernels), *vectors]
         self._tables = {id(kernel.variable) for kernel in kernels if _is_plain_table(kernel)}
@@ -123,6 +124,7 @@ class Rounder:
             else:
                 levels, step = rounding.round_plainly(values, mean, multiplier, widest)
             assign_tied(variable, np.multiply(levels, step, dtype=np.float32, order="C"))
+        free_memory(self._model)
 
 
 def _draws(calibration: Calibration) -> list[Any]:

@@ -140,8 +140,12 @@ class RoundingSearch:
             return sizes[error]
 
         if self._is_brief and isinstance(self._budget, SizeBudget):
+            if tried:
+                return next(iter(tried.values()))
             count = self._trials.original.parameters
             self.error = _error_for_size(size_at, self._budget.max_bytes, self.error, count)
+            rounded(self.error)
+            prepared.cache_clear()  # It holds two models' worth of memory.
             return trial_at(self.error)
 
         def is_too_fine(error: float) -> bool:

@@ -19,11 +19,14 @@ NARROWED, RETRAINED, AWARE = "narrowed", "retrained", "aware"
 
 
 class _Contender(NamedTuple):
-    """A trial that may yet win. Rounding changes a model in place, so those keep their weights."""
+    """A trial that may yet win. Rounding changes a model in place, so those keep their weights.
+
+    The original's lossless file is large and seldom wins, so it is written again if it does.
+    """
 
     model: keras.Model
     weights: list[np.ndarray] | None
-    content: bytes
+    content: bytes | None
 
 
 class Trials:
@@ -51,7 +54,8 @@ class Trials:
         """
         content, (size, latency, ram), predictor = file or self.write(model)
         free_memory(model)
-        if not self.all and predictor is model:
+        is_lossless_original = not self.all and predictor is model
+        if is_lossless_original:
             assessment = self.evaluator.original()
         else:
             with self.scope.as_given(model):
@@ -65,7 +69,9 @@ class Trials:
         contenders = self._shortlist([*self._contenders, trial])
         if trial in contenders:
             weights = model.get_weights() if method == ROUNDED else None
-            self._contenders[trial] = _Contender(model, weights, content)
+            self._contenders[trial] = _Contender(
+                model, weights, None if is_lossless_original else content
+            )
         self.all.append(trial)
         self._contenders = {contender: self._contenders[contender] for contender in contenders}
         self.progress.finished("trial")
@@ -97,7 +103,8 @@ class Trials:
         return model
 
     def best_file(self) -> bytes:
-        return self._contenders[self.best].content
+        model, _, content = self._contenders[self.best]
+        return content or self.write(model).content
 
     def _shortlist(self, trials: list[Trial]) -> list[Trial]:
         """The first in rank, and each near tie with it that is more faithful than all before."""

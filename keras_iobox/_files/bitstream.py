@@ -18,6 +18,7 @@ _UNIFORM, _HISTOGRAM, _ADAPTIVE = range(_METHODS)
 _BIT_LENGTHS, _BITS_A_CHOICE = 65, 16
 # A count of 2^40 has this root, and no tensor is so large.
 _LARGEST_ROOT = 2**20
+_COUNTED_AT_ONCE = 2**22  # Counting widens each symbol to eight bytes.
 
 
 def _histogram_shares(roots: np.ndarray) -> np.ndarray:
@@ -50,8 +51,9 @@ class Writer:
 
     def symbols(self, symbols: np.ndarray) -> None:
         """Integers from 0 to below MOST_SYMBOLS, in an array that is not empty."""
-        counts = np.bincount(symbols.ravel())
-        count = len(counts)
+        count = int(symbols.max()) + 1
+        pieces = np.array_split(symbols.ravel(), symbols.size // _COUNTED_AT_ONCE + 1)
+        counts = np.sum([np.bincount(piece, minlength=count) for piece in pieces], axis=0)
         self.number(count - 1)
         if count == 1:
             return

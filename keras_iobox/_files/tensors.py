@@ -98,15 +98,16 @@ def _write_shared(writer: Writer, patterns: np.ndarray) -> bool:
     """Write the tensor as indices of its distinct values, if it has few enough."""
     import pandas as pd
 
-    indices, table = pd.factorize(patterns.ravel())
-    indices = indices.reshape(patterns.shape)
+    table = pd.unique(patterns.ravel())
     if grid := _as_grid(table, patterns.size):
         step, levels = grid
         lowest = min(int(levels.min()), 0)
         writer.choice(_GRID, _LAYOUTS)
         _write_plain(writer, step.view("<u4"))
         writer.number(-lowest)
-        writer.symbols((levels - lowest).take(indices))
+        symbols = np.rint(patterns.view("<f4") / step).astype(np.int32)
+        symbols -= lowest
+        writer.symbols(symbols)
         return True
     if len(table) - 1 > np.count_nonzero(patterns) / _USES_A_VALUE:
         return False
@@ -120,7 +121,7 @@ def _write_shared(writer: Writer, patterns: np.ndarray) -> bool:
     writer.choice(_TABLE, _LAYOUTS)
     writer.number(len(table))
     _write_plain(writer, table[order])
-    writer.symbols(np.argsort(order).take(indices))
+    writer.symbols(pd.Index(table[order]).get_indexer(patterns.ravel()).reshape(patterns.shape))
     return True
 
 
