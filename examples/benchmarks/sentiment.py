@@ -35,7 +35,7 @@ def classifier():
 RUNS = {
     "rounding": {"epochs": 0},
     "12mb": {"epochs": 0, "max_bytes": 12_000_000},
-    "speed": {"epochs": 2, "min_speedup": 3},
+    "speed": {"epochs": 1, "min_speedup": 3},
 }
 
 

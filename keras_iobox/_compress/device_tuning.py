@@ -59,7 +59,7 @@ class DeviceTuner:
         self._data, self._given_rate = data, learning_rate
         teacher = Teacher(model, calibration.batches)
         self._finder = RateFinder(teacher, data, calibration)
-        self._trainer = Trainer(teacher, data, progress)
+        self._trainer = Trainer(model, teacher, data, progress)
 
     def tune(
         self,
@@ -126,9 +126,14 @@ class DeviceTuner:
         rate = _CosinePart(peak, own.start * steps, len(own) * steps, epochs * steps)
         rounding = stage.on(model, _RAMP_SHARE * len(own)) if stage else None
         # Muon gets more out of a small network, but `RateAware` goes by Adam's moments.
-        optimizer = keras.optimizers.Adam(rate) if stage else Muon(rate)
+        optimizer = keras.optimizers.Adam(rate) if stage else Muon(rate, _convolutions(model))
         loss = self._trainer.fit(model, optimizer, len(own), rounding)
         return None if loss is None else model
+
+
+def _convolutions(model: keras.Model) -> list[keras.Variable]:
+    kinds = keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D
+    return [k.variable for k in usable_kernels(model) if isinstance(k.layer_path.layer, kinds)]
 
 
 def _weight_rms(model: keras.Model) -> float:

@@ -19,7 +19,6 @@ from keras_iobox._compress.trials import FINE_TUNED, Trials
 from keras_iobox._compress.variables import usable_kernels
 from keras_iobox._compress.widths import Widths
 from keras_iobox._data import Batch, to_numpy
-from keras_iobox._graph.copying import compile_like
 from keras_iobox._graph.flops import multiplications
 from keras_iobox._graph.surgery import narrow_copy
 from keras_iobox._keras_internals.data import declared_output_names
@@ -108,7 +107,7 @@ class FineTuner:
         model, batches = widths.model, calibration.batches
         self.has_few_rows = model.count_params() > _WEIGHTS_A_ROW * self._rows
         self._teacher = Teacher(model, batches, _TEACHER_SHARE if self.has_few_rows else 0)
-        self._trainer = Trainer(self._teacher, data, trials.progress)
+        self._trainer = Trainer(model, self._teacher, data, trials.progress)
         self._vector_error = min(_MOST_VECTOR_ERROR, _VECTOR_ERROR_SHARE * rounding_error)
         self._starts: dict[int, _Start] = {}
         # The bytes by which earlier runs overshot, which later ones leave free.
@@ -192,10 +191,7 @@ class FineTuner:
         if self._teacher.has_labels:
             balance = balanced_loss_weights(model, self._trials.evaluator.guards)
         optimizer = _adam(peak, epochs * self._data.steps)
-        loss = self._trainer.fit(model, optimizer, epochs, stage, augment=augment, **balance)
-        if model.compiled:  # With the user's own loss weights, and none of Adam's moments.
-            compile_like(model, self._widths.model)
-        return loss
+        return self._trainer.fit(model, optimizer, epochs, stage, augment=augment, **balance)
 
     def _peak(self, index: int, bits: float, steps: int) -> float:
         """The first call finds the factor on the usual learning rate, and the others keep it."""

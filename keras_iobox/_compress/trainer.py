@@ -14,6 +14,7 @@ from keras_iobox._compress.progress import Progress
 from keras_iobox._compress.rows import method, reset_states
 from keras_iobox._compress.variables import usable_kernels
 from keras_iobox._data import unpack
+from keras_iobox._graph.copying import compile_like
 from keras_iobox._graph.layers import Kernel, non_finite, parts
 from keras_iobox._projections import plan
 from keras_iobox._training.callback import StageCallback
@@ -28,7 +29,10 @@ _Stage = TypeVar("_Stage", bound=RateAware)
 
 
 class Trainer:
-    def __init__(self, teacher: Teacher, data: Data, progress: Progress) -> None:
+    def __init__(
+        self, original: keras.Model, teacher: Teacher, data: Data, progress: Progress
+    ) -> None:
+        self._original = original
         self._teacher, self._data, self._progress = teacher, data, progress
 
     def fit(
@@ -48,13 +52,16 @@ class Trainer:
             callbacks.append(stage)
         elif any(plan.read(kernel.variable) for kernel in usable_kernels(model)):
             callbacks.append(_KeepPlan(None, 0, 0))
-        fit = method(self._teacher.teaching(model, optimizer, **options), "fit")
+        trainee = self._teacher.teaching(model, optimizer, **options)
+        fit = method(trainee, "fit")
         x, y, sample_weight = unpack(self._data.train)
         arguments = {"sample_weight": sample_weight, "verbose": 0, **self._data.fit_options}
         with warnings.catch_warnings(), _short_memory(model, epochs * self._data.steps):
             warnings.filterwarnings("ignore", "The loss is not finite")
             loss = last_loss(fit(x, y, epochs=epochs, callbacks=callbacks, **arguments).history)
         reset_states(model)
+        if trainee is model:  # It is judged by the user's own loss weights, and needs no moments.
+            compile_like(model, self._original)
         is_unfinished = stage is not None and stage.result is None
         return None if is_unfinished or not math.isfinite(loss) or non_finite(model) else loss
 

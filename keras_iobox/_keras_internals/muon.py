@@ -1,6 +1,7 @@
 """Muon (Jordan et al., 2024) for convolutions. Keras's own takes only matrices."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -15,15 +16,22 @@ _NARROWEST, _WIDEST = 4, 256
 
 
 class Muon(keras.optimizers.Adam):
-    """A convolution steps equally far in every direction of its momentum. All else gets Adam."""
+    """Each of `kernels` steps equally far in every direction of its momentum. The rest get Adam."""
+
+    def __init__(
+        self, learning_rate: Any, kernels: Iterable[keras.Variable] = (), **options: Any
+    ) -> None:
+        super().__init__(learning_rate, **options)
+        self._kernel_ids = frozenset(map(id, kernels))
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        shape = tuple(variable.shape)
+        index, shape = self._get_variable_index(variable), tuple(variable.shape)
         sides = (math.prod(shape[:-1]), *shape[-1:])
-        if len(shape) < 3 or not _NARROWEST <= min(sides) <= _WIDEST:
+        is_chosen = id(self._trainable_variables[index]) in self._kernel_ids
+        if not (is_chosen and _NARROWEST <= min(sides) <= _WIDEST):
             super().update_step(gradient, variable, learning_rate)
             return
-        momentum = self._momentums[self._get_variable_index(variable)]
+        momentum = self._momentums[index]
         gradient = ops.cast(gradient, variable.dtype)
         self.assign(momentum, self.beta_1 * momentum + gradient)
         nesterov = ops.reshape(gradient + self.beta_1 * momentum, sides)

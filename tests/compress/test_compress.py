@@ -117,7 +117,7 @@ def test_among_files_of_one_size_the_most_faithful_is_kept():
 @once
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), MemoryError("full")])
 def test_an_interruption_or_a_failure_keeps_the_best_so_far(error, monkeypatch):
-    def fail(*args):
+    def fail(*args, **options):
         raise error
 
     monkeypatch.setattr(Trainer, "fit", fail)
