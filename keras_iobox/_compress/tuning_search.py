@@ -15,6 +15,8 @@ MOST_WIDTHS = 2
 _MOST_BESIDE_KERNELS = 0.8
 # A longer run is worth its time once a metric has lost this share of its default budget.
 _WORTH_MORE_TIME = 0.25
+# It has time to thin out a wider model than the one that won, of down to this many bits a weight.
+_LONGER_RUNS_BITS = 0.4
 
 # The most sizes to train at. One that gives no model does not count, so more may be attempted.
 MOST_SIZES, _MOST_ATTEMPTS = 5, 10
@@ -40,10 +42,10 @@ def search_widths(tuner: FineTuner, widths: Widths, budget: SizeBudget) -> None:
 
     wide, narrow = width_for(FEW_BITS), width_for(MANY_BITS)
     settings, best = _best_settings(tuner, wide, size, budget.rank)
-    index = wide
+    index = width_for(_LONGER_RUNS_BITS)
     other = tuner.tune(narrow, size, settings) if narrow != wide else None
     if other is not None and (best is None or budget.rank(other) < budget.rank(best)):
-        index, best = narrow, other
+        index, best = wide, other
     has_lost = best is not None and best.worst.spent > _WORTH_MORE_TIME
     if has_lost and (longer := tuner.longer(index, settings)):
         tuner.tune(index, size, longer)
