@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import keras
@@ -216,9 +217,9 @@ class DeviceSearch:
     def _has_grids(self) -> bool:
         return self._target.is_integer and self._target.codes_weights
 
-    def _estimate(self, models: list[keras.Model]) -> list[Costs]:
+    def _estimate(self, models: Iterable[keras.Model]) -> list[Costs]:
         if self._has_grids:
-            for model in models:
+            for model in (models := list(models)):
                 _round_plainly(model, _BITS)
         return self._target.estimate(models)
 

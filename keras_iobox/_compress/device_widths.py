@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import keras
@@ -125,7 +125,7 @@ class WidthSearch:
         self,
         ranked: RankedUnits,
         inputs: Any,
-        estimate: Callable[[list[keras.Model]], list[Costs]],
+        estimate: Callable[[Iterable[keras.Model]], list[Costs]],
         multiple_of: int | None,
         in_integers: bool = True,
     ) -> None:
@@ -210,7 +210,7 @@ class WidthSearch:
     def _measure(self, wanted: list[tuple[int, ...]]) -> None:
         new = [widths for widths in dict.fromkeys(wanted) if widths not in self._measured]
         named = (self._ranked.named(np.array(widths)) for widths in new)
-        models = [self._ranked.build(kept, refit=False) for kept in named]
+        models = (self._ranked.build(kept, refit=False) for kept in named)
         for widths, costs in zip(new, self._estimate(models) if new else [], strict=True):
             self._measured[widths] = np.array([costs.bytes, costs.latency])
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import keras
@@ -73,8 +73,8 @@ class IntegerFormat(Format):
         predictor = _FilePredictor(self._original, runtime, self._are_probabilities)
         return File(runtime.content, costs, predictor)
 
-    def estimate(self, models: list[keras.Model]) -> list[Costs]:
-        return [costs for _, costs in self._files(models, is_draft=True)]
+    def estimate(self, models: Iterable[keras.Model]) -> list[Costs]:
+        return [costs for _, costs in self._files(list(models), is_draft=True)]
 
     def _files(self, models: list[keras.Model], is_draft: bool) -> list[tuple[Runtime, Costs]]:
         """All in one conversion, since on JAX and PyTorch each starts a process."""

@@ -1,7 +1,7 @@
 """The file that a model will be shipped in. The search learns every cost from here."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +15,7 @@ from keras_iobox._compress.stopwatch import Stopwatch
 from keras_iobox._compress.variables import assigned, changing_variables
 from keras_iobox._data import Batch, for_keras
 from keras_iobox._files import iobox_format, keras_format
+from keras_iobox._graph.memory import free_memory
 
 Name = Literal["iobox", "keras", "litert", "onnx", "ethos-u"]
 _SUFFIXES = {"iobox": ".iobox", "keras": ".keras", "onnx": ".onnx"}
@@ -108,9 +109,9 @@ class Format:
     def write(self, model: keras.Model) -> File:
         raise NotImplementedError
 
-    def estimate(self, models: list[keras.Model]) -> list[Costs]:
+    def estimate(self, models: Iterable[keras.Model]) -> list[Costs]:
         """Nearly what `write` would find, with no work spent on the files' predictions."""
-        return [self.write(model).costs for model in models]
+        raise NotImplementedError
 
     def size(self, model: keras.Model) -> int:
         return self.estimate([model])[0].bytes
@@ -142,6 +143,14 @@ class CompactFormat(Format):
     def write(self, model: keras.Model) -> File:
         content = self._encode(model)
         return File(content, Costs(len(content), self._latency(model)), model)
+
+    def estimate(self, models: Iterable[keras.Model]) -> list[Costs]:
+        """For float weights. Only two of the models are in memory at a time."""
+        costs = []
+        for model in models:
+            costs.append(Costs(_MOST_BYTES_PER_WEIGHT * model.count_params(), self._latency(model)))
+            free_memory(model)
+        return costs
 
     def size(self, model: keras.Model) -> int:
         return len(self._encode(model))
