@@ -70,3 +70,11 @@ def test_a_large_layers_bytes_come_close_to_deflating_all_of_it():
     model.set_weights([kernel])
     found = iobox.compare(model, model).layers.loc["wide", ("bytes", "after")]
     assert found == pytest.approx(len(zlib.compress(kernel.tobytes())), rel=0.03)
+
+
+def test_a_large_model_s_keras_file_is_estimated_within_a_few_percent(monkeypatch, tmp_path):
+    model = keras.Sequential([keras.Input((600,)), keras.layers.Dense(600)])
+    iobox.save_compact(model, path := tmp_path / "m.keras")
+    monkeypatch.setattr("keras_iobox._report._MOST_DEFLATED", 1000)
+    estimate = iobox.compare(model, model).totals.loc["bytes", "after"]
+    assert estimate != path.stat().st_size == pytest.approx(estimate, rel=0.02)

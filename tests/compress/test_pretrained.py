@@ -8,7 +8,7 @@ from helpers import array, distinct, kernel, once, predict
 from keras import layers
 
 import keras_iobox as iobox
-from keras_iobox._compress import fine_tuning
+from keras_iobox._compress import fine_tuning, retraining_search, rounding_search
 from keras_iobox._compress.progress import Progress
 from keras_iobox._keras_internals.lora import merge_lora
 
@@ -112,3 +112,26 @@ def test_a_model_that_is_frozen_as_a_whole_is_fine_tuned_too():
     result = compress(model, max_bytes=600, epochs=3, learning_rate=0.02, monitor="loss")
     assert result.score < 0.8 * result.baseline
     assert not any(own.trainable for own in (result.model, *result.model.weights))
+
+
+@once
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [{"max_bytes": 900}, {}])
+def test_at_a_low_rate_and_few_rows_it_retrains_in_floats_and_then_rounds(budget, monkeypatch):
+    started_from, retrain = [], fine_tuning.FineTuner.retrain
+    monkeypatch.setattr(fine_tuning, "_WEIGHTS_A_ROW", 0)
+    monkeypatch.setattr(fine_tuning, "peak_learning_rate", lambda *_: 1.0)
+    monkeypatch.setattr(retraining_search, "MOST_RUNS", 2)
+    monkeypatch.setattr(rounding_search, "_THOROUGH_HALVINGS", 2)
+
+    def spy(tuner, model):
+        started_from.append(model.evaluate(*VALIDATION, verbose=0)[0])
+        return retrain(tuner, model)
+
+    monkeypatch.setattr(fine_tuning.FineTuner, "retrain", spy)
+    result = compress(trained(epochs=1), epochs=3, learning_rate=0.02, monitor="loss", **budget)
+    assert "fine-tuned" not in set(result.trials["method"])
+    assert result.score < 0.9 * result.baseline
+    assert result.bytes < result.trials["bytes"][0] / 3
+    if not budget:  # The second run starts from the first one's model.
+        assert started_from[1] < 0.9 * started_from[0]
