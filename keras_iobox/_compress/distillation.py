@@ -109,6 +109,9 @@ class Teacher:
         batches: Some hundreds of rows of the training data. Labels count if they have any, and the
             model is compiled.
         share: The teacher's part, if there are labels.
+
+    Attributes:
+        classifies: Whether it teaches, and each of its outputs is the class of a whole row.
     """
 
     def __init__(
@@ -119,12 +122,16 @@ class Teacher:
         # For each flat output that is taught, by its index: its loss, and the factor on that.
         self.terms: dict[int, tuple[keras.losses.Loss, float]] = {}
         self.model: Any = None
+        self.classifies = False
         if self.has_labels and not (trains_plainly(model) and share):
             return
 
         self.model = whole_copy(model)
         outputs = Outputs(self.model, batches)
         self.output_names, heads = outputs.names, outputs.heads()
+        are_classes = (isinstance(head, Classes | Flags) for head in heads.values())
+        are_whole_rows = (array.ndim == 2 for array in outputs.arrays[0])
+        self.classifies = bool(heads) and all(are_classes) and all(are_whole_rows)
         gain = 1.0
         if self.has_labels:
             own, constant, _ = outputs.references(batches, heads)

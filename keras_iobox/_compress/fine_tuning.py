@@ -11,7 +11,7 @@ from keras_iobox._compress.data import Data, Training
 from keras_iobox._compress.distillation import Teacher, trains_plainly
 from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.guards import Guard
-from keras_iobox._compress.learning_rate import RateFinder
+from keras_iobox._compress.learning_rate import RateFinder, peak_learning_rate
 from keras_iobox._compress.rounder import Rounder, vectors
 from keras_iobox._compress.target import File
 from keras_iobox._compress.trainer import Trainer, rate_aware
@@ -34,11 +34,8 @@ _AIM = 0.997
 # Bits for each weight. Fewer leave nothing of the kernels, and more gain nothing.
 _FEWEST_BITS, _MOST_BITS = 0.005, 5
 
-# Limits on the learning rate, as shares of a grid's step: less hardly moves a weight to another
-# level, and more scrambles the weights.
-_MIN_STEP_SHARE, _MAX_STEP_SHARE = 0.007, 0.08
-# Factors on that rate. A network that was trained on the data at hand bears one of the first few,
-# and a pretrained one a thirtieth of those.
+# Factors on the usual learning rate. A network that was trained on the data at hand bears one of
+# the first few, and a pretrained one a thirtieth of those.
 _RATE_SCALES = [2.0**power for power in range(2, -10, -1)]
 # With more weights for each row, the model knows more than the rows can teach it again. With fewer,
 # the labels suffice, and a teacher added only time.
@@ -105,6 +102,7 @@ class FineTuner:
         self._rate_scale: float | None = None
         self._float_rate = math.nan
         model, batches = widths.model, calibration.batches
+        self._inputs = Batch(batches[0].x).arrays
         self.has_few_rows = model.count_params() > _WEIGHTS_A_ROW * self._rows
         self._teacher = Teacher(model, batches, _TEACHER_SHARE if self.has_few_rows else 0)
         self._trainer = Trainer(model, self._teacher, data, trials.progress)
@@ -112,7 +110,7 @@ class FineTuner:
         self._starts: dict[int, _Start] = {}
         # The bytes by which earlier runs overshot, which later ones leave free.
         self._overshoot = 0.0
-        self._overfits = self.has_few_rows
+        self._overfits, self._has_diverged = self.has_few_rows, False
 
     def size_beside_kernels(self, index: int) -> float:
         return self._start(index).size_beside_kernels
@@ -129,9 +127,10 @@ class FineTuner:
         if model.count_params() > LARGE_MODEL:
             return []
         changes: list[dict[str, Any]] = []
-        if self._rate_scale is not None and self._rate_scale < _RATE_SCALES[0]:
+        has_a_limit = self._has_diverged or self._rate_scale != _RATE_SCALES[0]
+        if has_a_limit and self._training.learning_rate is None:
             changes.append({"rate_factor": 0.5})
-        has_floats = any(a.dtype.kind == "f" for a in Batch(self._calibration.batches[0].x).arrays)
+        has_floats = any(a.dtype.kind == "f" for a in self._inputs)
         if self._overfits and has_floats and trains_plainly(model):
             changes.append({"augment": True})
         return changes
@@ -164,6 +163,7 @@ class FineTuner:
         stage = rate_aware(RateAware, model, bits, epochs / 2)
         loss = self._fit(model, peak, epochs, stage, settings.augment)
         if loss is None:
+            self._has_diverged = True
             return None
         model = narrow_copy(model)  # Training leaves units whose weights are all zero.
         trial = self._trials.add(FINE_TUNED, model, file=self._round_vectors(model, size, bits))
@@ -172,17 +172,9 @@ class FineTuner:
 
     def retrain(self, model: keras.Model) -> bool:
         """In floats, at the rate that `can_train_on_grids` found. False if training diverges."""
-        epochs, augment = self._training.epochs, self._classifies_images()
-        return self._fit(model, self._float_rate, epochs, None, augment) is not None
-
-    def _classifies_images(self) -> bool:
-        """Then a small shift leaves the labels true, and needs no run to prove its worth."""
-        x, y, _ = self._calibration.batches[0]
-        are_images = all(array.ndim == IMAGE_AXES for array in Batch(x).arrays)
-        are_classes = y is not None and all(
-            array.ndim <= 2 and not (array % 1).any() for array in Batch(y).arrays
-        )
-        return are_images and are_classes and trains_plainly(self._widths.model)
+        # A small shift leaves an image's class as it is, so it needs no run to prove its worth.
+        augment = self._teacher.classifies and all(a.ndim == IMAGE_AXES for a in self._inputs)
+        return self._fit(model, self._float_rate, self._training.epochs, None, augment) is not None
 
     def _fit(
         self, model: keras.Model, peak: float, epochs: int, stage: RateAware | None, augment: bool
@@ -229,17 +221,6 @@ class FineTuner:
             beside = self._target.size_beside_kernels(model)
             self._starts[index] = _Start(len(weights), rms(weights), beside)
         return self._starts[index]
-
-
-def peak_learning_rate(weight_rms: float, bits: float, steps: int) -> float:
-    """High enough that a random walk of `steps` updates crosses about two grid steps.
-
-    A grid's step is about the weights' rms at up to one bit a weight, and halves with each
-    further bit.
-    """
-    step_in_rms = 2 ** (1 - max(bits, 1))
-    share = min(max(2 / math.sqrt(steps), _MIN_STEP_SHARE), _MAX_STEP_SHARE)
-    return share * weight_rms * step_in_rms
 
 
 def _adam(learning_rate: float, steps: int) -> keras.optimizers.Adam:

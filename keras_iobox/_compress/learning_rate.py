@@ -19,6 +19,20 @@ from keras_iobox._pruning.calibration import Calibration
 _STEPS_A_TRY = 24
 # The gain sets only a rough limit, for which these few batches do.
 _BATCHES_FOR_GAIN = 4
+# Limits on the learning rate, as shares of a grid's step: less hardly moves a weight to another
+# level, and more scrambles the weights.
+_MIN_STEP_SHARE, _MAX_STEP_SHARE = 0.007, 0.08
+
+
+def peak_learning_rate(weight_rms: float, bits: float, steps: int) -> float:
+    """High enough that a random walk of `steps` updates crosses about two grid steps.
+
+    A grid's step is about the weights' rms at up to one bit a weight, and halves with each
+    further bit.
+    """
+    step_in_rms = 2 ** (1 - max(bits, 1))
+    share = min(max(2 / math.sqrt(steps), _MIN_STEP_SHARE), _MAX_STEP_SHARE)
+    return share * weight_rms * step_in_rms
 
 
 class RateFinder:

@@ -47,13 +47,14 @@ class RetrainingSearch:
     def _within_quality(self, widths: Widths) -> None:
         distance = STEP_DISTANCE
         for _ in range(MOST_RUNS):
-            best, model = self._trials.best, widths.build(widths.expected_within(distance))
+            best, index = self._trials.best, widths.expected_within(distance)
+            model = widths.build(index)
             if self._tuner.retrain(model) and self._trials.add(RETRAINED, model).within_budget:
                 widths = Widths(model, self._data.train)
                 self._round(widths)
                 if self._trials.best is best:
                     return
-            elif distance == STEP_DISTANCE:
+            elif widths.expected_within(_CAUTIOUS_DISTANCE) < index:
                 distance = _CAUTIOUS_DISTANCE
             else:
                 return

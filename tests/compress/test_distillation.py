@@ -99,6 +99,14 @@ def test_a_stage_rounds_the_student_under_named_losses_and_leaves_the_teacher():
     np.testing.assert_array_equal(teacher.model.get_weights()[0], original.get_weights()[0])
 
 
+@pytest.mark.parametrize(("activation", "classifies"), [("softmax", True), (None, False)])
+def test_whole_numbers_such_as_pixel_positions_are_no_classes(activation, classifies):
+    model = network(0, [("label", 2, activation)])
+    model.layers[-1].kernel.assign(20 * model.layers[-1].kernel)
+    model.compile(loss="mse")
+    assert Teacher(model, [Batch(X, outputs_of(model).round())]).classifies == classifies
+
+
 def augmenting(x):
     """A trainee whose outputs are its student's inputs."""
     student = keras.Sequential([keras.Input(x.shape[1:]), layers.Identity()])
