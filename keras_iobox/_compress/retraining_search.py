@@ -13,7 +13,7 @@ from keras_iobox._compress.trials import RETRAINED, Trials
 from keras_iobox._compress.widths import Widths
 from keras_iobox._pruning.calibration import Calibration
 
-MOST_RUNS = 4
+MOST_RUNS = 3
 # Each narrowing is expected to move the outputs by this distance, or after a failure by that much.
 STEP_DISTANCE, _CAUTIOUS_DISTANCE = 0.3, 0.1
 
