@@ -47,7 +47,9 @@ _SHARE_OF_GAIN = 0.4
 # At this factor on the usual rate or less, a run moves too few weights to another level.
 _TOO_LOW_FOR_GRIDS = 1 / 8
 # A model overfits if its validation loss is this many times its training loss.
-_OVERFITTING = 1.5
+_OVERFITTING = 2
+# A run of this many steps thins out a wide model by itself, and a narrower one does worse.
+_MANY_STEPS = 3000
 # A longer run has this many times the epochs, if that takes no more multiply-adds than a minute
 # on one core allows.
 _LONGER, _MOST_MULTIPLY_ADDS = 4, 3e11
@@ -85,6 +87,7 @@ class FineTuner:
 
     Attributes:
         has_few_rows: Whether the model knows more than the training rows could teach it again.
+        has_many_steps: Whether a run is so long that a narrower start would not help it.
     """
 
     def __init__(
@@ -102,6 +105,7 @@ class FineTuner:
         self._rate_scale: float | None = None
         self._float_rate = math.nan
         model, batches = widths.model, calibration.batches
+        self.has_many_steps = self._steps >= _MANY_STEPS
         self._inputs = Batch(batches[0].x).arrays
         self.has_few_rows = model.count_params() > _WEIGHTS_A_ROW * self._rows
         self._teacher = Teacher(model, batches, _TEACHER_SHARE if self.has_few_rows else 0)
@@ -110,7 +114,7 @@ class FineTuner:
         self._starts: dict[int, _Start] = {}
         # The bytes by which earlier runs overshot, which later ones leave free.
         self._overshoot = 0.0
-        self._overfits, self._has_diverged = self.has_few_rows, False
+        self._overfits = self.has_few_rows
 
     def size_beside_kernels(self, index: int) -> float:
         return self._start(index).size_beside_kernels
@@ -127,8 +131,7 @@ class FineTuner:
         if model.count_params() > LARGE_MODEL:
             return []
         changes: list[dict[str, Any]] = []
-        has_a_limit = self._has_diverged or self._rate_scale != _RATE_SCALES[0]
-        if has_a_limit and self._training.learning_rate is None:
+        if self._training.learning_rate is None:
             changes.append({"rate_factor": 0.5})
         has_floats = any(a.dtype.kind == "f" for a in self._inputs)
         if self._overfits and has_floats and trains_plainly(model):
@@ -163,7 +166,6 @@ class FineTuner:
         stage = rate_aware(RateAware, model, bits, epochs / 2)
         loss = self._fit(model, peak, epochs, stage, settings.augment)
         if loss is None:
-            self._has_diverged = True
             return None
         model = narrow_copy(model)  # Training leaves units whose weights are all zero.
         trial = self._trials.add(FINE_TUNED, model, file=self._round_vectors(model, size, bits))

@@ -43,7 +43,8 @@ def search_widths(tuner: FineTuner, widths: Widths, budget: SizeBudget) -> None:
     wide, narrow = width_for(FEW_BITS), width_for(MANY_BITS)
     settings, best = _best_settings(tuner, wide, size, budget.rank)
     index = width_for(_LONGER_RUNS_BITS)
-    other = tuner.tune(narrow, size, settings) if narrow != wide else None
+    may_help = narrow != wide and not (tuner.has_many_steps and best)
+    other = tuner.tune(narrow, size, settings) if may_help else None
     if other is not None and (best is None or budget.rank(other) < budget.rank(best)):
         index, best = wide, other
     has_lost = best is not None and best.worst.spent > _WORTH_MORE_TIME

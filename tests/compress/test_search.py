@@ -40,6 +40,8 @@ class Widths(list):
 class Tuner:
     """Risk is 1 at 100 bytes with the `best` settings, and 1 more for each field that differs."""
 
+    has_many_steps = False
+
     def __init__(self, best, may_train_longer=False):
         self.best, self.may_train_longer, self.runs = best, may_train_longer, []
 
@@ -63,6 +65,12 @@ def test_each_change_is_tried_at_a_width_with_room_and_the_best_at_a_narrower_on
     search_widths(tuner := Tuner(Settings(rate)), Widths(range(5)), SizeBudget(100))
     wide = [(1, 100, own) for own in (Settings(), Settings(0.5), Settings(rate, True))]
     assert tuner.runs == [*wide, (3, 100, Settings(rate))]
+
+
+def test_long_runs_try_no_narrower_model():
+    (tuner := Tuner(Settings())).has_many_steps = True
+    search_widths(tuner, Widths(range(5)), SizeBudget(100))
+    assert {index for index, _, _ in tuner.runs} == {1}
 
 
 @pytest.mark.parametrize(("size", "epochs_factor"), [(100, 4), (1000, 1)])
