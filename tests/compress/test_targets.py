@@ -77,9 +77,10 @@ def test_the_choice_of_options_is_the_best_where_only_every_second_one_saves():
 def test_widths_follow_the_cost_that_the_budget_names_and_the_runtime_s_blocks():
     def estimate(models):
         """A runtime that pads the first layer to sixteens, and runs the second for nothing."""
-        firsts = (widths_of(model)[0] for model in models)
-        latencies = (10 + 16 * np.ceil(first / 16) for first in firsts)
-        return list(map(Costs, (model.count_params() for model in models), latencies))
+        return [
+            Costs(model.count_params(), 10 + 16 * np.ceil(widths_of(model)[0] / 16))
+            for model in models
+        ]
 
     ranked = RankedUnits(wide(48, 24, epochs=1), TRAIN[0])
     search = WidthSearch(ranked, TRAIN[0][:1], estimate, None)
