@@ -62,7 +62,7 @@ def test_twin_recurrent_units_are_merged_in_the_recurrent_kernel_too(kind):
 @pytest.mark.parametrize("ignores_padding", [True, False])
 def test_padding_is_cut_off_only_if_the_model_ignores_it(ignores_padding):
     inputs = {key: keras.Input((None,), dtype="int32", name=key) for key in ("ids", "padding_mask")}
-    mask = keras.ops.cast(inputs["padding_mask"], "bool") if ignores_padding else None
+    mask = keras.ops.greater(inputs["padding_mask"], 0 if ignores_padding else -1)
     pooled = layers.GlobalAveragePooling1D()(layers.Embedding(9, 4)(inputs["ids"]), mask=mask)
     model, rng = keras.Model(inputs, layers.Dense(2)(pooled)), np.random.default_rng(0)
     is_real = np.arange(16) < rng.integers(1, 8, (64, 1))
