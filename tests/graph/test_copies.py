@@ -147,7 +147,7 @@ def test_a_copy_draws_no_random_weights(build, monkeypatch):
 def test_a_copy_is_freed_once_it_is_dropped():
     model = custom_blocks.text_model()
     if not all(isinstance(operation, keras.Layer) for operation in model.operations):
-        pytest.xfail("copies share a graph's bare operations, as Keras 3.12 makes for a mask")
+        pytest.xfail("copies share a graph's bare operations, as older Keras makes for a mask")
     tokens = np.random.default_rng(0).integers(20, size=(32, 5))
     copies = [whole_copy(model), iobox.prune_units(model, tokens, fraction=0.5, verbose=0)]
     weights = [weakref.ref(weight) for copy in copies for weight in copy.weights]
