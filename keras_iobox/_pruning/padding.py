@@ -1,13 +1,11 @@
 """Batches of tokens without their padding, which is half of the work or more."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable
 
-import keras
 import numpy as np
 
-from keras_iobox._data import Batch, map_arrays, rebatch
+from keras_iobox._data import Batch, by_shape, map_arrays, rebatch
 
 MASK = "padding_mask"  # As KerasHub's models name it.
 _LENGTH_STEP = 4  # Few lengths, since JAX compiles each operation for each.
@@ -33,12 +31,8 @@ def trimmed(batch: Batch) -> Batch:
 
 def by_length(parts: Iterable[Batch], size: int, rng: np.random.Generator) -> list[Batch]:
     """Trimmed batches of rows of like length. They come in random order, so a few are a sample."""
-    alike = defaultdict(list)
-    for part in parts:
-        alike[Batch(part.x).row_shapes].append(part.x)
     batches = []
-    for inputs in alike.values():
-        rows = Batch(keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *inputs))
+    for rows in by_shape(Batch(part.x) for part in parts):
         if rows.size:
             even = math.ceil(rows.size / math.ceil(rows.size / size))
             batches += rebatch([rows.take(lengths(rows).argsort())], even)
