@@ -8,7 +8,6 @@ of the FLOPs by the development rows; the test rows are scored from the saved fi
 Usage: inner_units.py distilbert|vit|lstm [share of the FLOPs to remove]
 """
 
-import csv
 import functools
 import sys
 import tempfile
@@ -18,35 +17,18 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import pandas as pd
-from common import datasets, measured
+from common import datasets, measured, sentences
 from keras import layers
 
 import keras_iobox as iobox
 
-DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
-def sentences(part):
-    path = datasets.local_file(f"sst2-{part}.tsv")
-    table = pd.read_csv(path, sep="\t", header=None, quoting=csv.QUOTE_NONE)
-    return list(table[0]), table[1].to_numpy()
-
-
 def distilbert():
-    import keras_hub
-    from huggingface_hub import snapshot_download
-    from safetensors.numpy import load_file
+    from sentiment import classifier  # It needs KerasHub, and the other models do not.
 
-    files = ["*.json", "vocab.txt", "model.safetensors"]
-    folder = snapshot_download(DISTILBERT, allow_patterns=files)
-    task = keras_hub.models.TextClassifier.from_preset(folder, num_classes=2)
-    task.preprocessor.sequence_length = 48
-    weights = load_file(f"{folder}/model.safetensors")
-    for layer, name in ((task.pooled_dense, "pre_classifier"), (task.output_dense, "classifier")):
-        layer.set_weights([weights[f"{name}.weight"].T, weights[f"{name}.bias"]])
-    return task, [sentences(part) for part in ("train", "dev", "test")]
+    return classifier(), [sentences(part) for part in ("train", "dev", "test")]
 
 
 @keras.saving.register_keras_serializable()
