@@ -16,6 +16,7 @@ from keras_iobox._graph.rules import rule_for
 from keras_iobox._graph.units import Units
 from keras_iobox._keras_internals.copies import Config, clonable
 from keras_iobox._keras_internals.layers import as_function, comes_with_keras
+from keras_iobox._keras_internals.rebuilding import shallow_copy
 
 
 class Surgeon:
@@ -37,6 +38,7 @@ class Surgeon:
         self._keep_classes = True
         self._twins: dict[int, tuple[Any, Any]] = {}
         self._new_graphs: set[int] = set()
+        self._shallow: set[int] = set()
 
     def copy(self) -> keras.Model:
         try:
@@ -65,7 +67,8 @@ class Surgeon:
             if id(old) in self._new_graphs and not old.trainable:
                 new.trainable = False
         for old, new in self._copied_whole():
-            copy_state(old, new, self._shifted, self._narrowed)
+            if id(old) not in self._shallow:
+                copy_state(old, new, self._shifted, self._narrowed)
         return small
 
     def _copied_whole(self) -> list[tuple[keras.Layer, keras.Layer]]:
@@ -136,8 +139,9 @@ class Surgeon:
             return self._narrowed_inside(operation)
         stateless = not is_layer or not (operation.variables or rule_for(operation))
         if stateless and id(operation) not in self._units.dependencies.resized:
-            # Shared with the original, which keeps what a config loses: closures, vocabularies.
-            return operation
+            # This keeps what a config loses: closures, vocabularies.
+            self._shallow.add(id(operation))
+            return shallow_copy(operation)
         return fresh_layer(operation, self._config_changes(operation))
 
     def _config_changes(self, operation: Any) -> Config:

@@ -71,6 +71,21 @@ def become(layer: keras.Layer, other: keras.Layer) -> None:
     vars(layer).update(vars(other) | own)
 
 
+def shallow_copy(operation: Any) -> Any:
+    """A weightless layer or an operation, with the same attributes and no place in any graph.
+
+    An operation records each symbolic call, so graphs that shared one would keep each other alive.
+    """
+    kind: Any = type(operation)
+    twin = kind.__new__(kind)  # It gives a layer its own wrapper of `build`.
+    become(twin, operation)
+    vars(twin).update(_inbound_nodes=[], _outbound_nodes=[])
+    if isinstance(twin, keras.Layer):
+        vars(twin).update(_losses=[], _loss_ids=set())
+        vars(twin).pop("get_config", None)  # One from `edited_config` is bound to `operation`.
+    return twin
+
+
 def become_another_kind(layer: keras.Layer, other: keras.Layer) -> None:
     """Like `become`, for an `other` of a different class."""
     become(layer, other)

@@ -6,11 +6,12 @@ import custom_blocks
 import keras
 import numpy as np
 import pytest
-from helpers import array, assert_same_weights, mlp, predict
+from helpers import array, assert_same_weights, mlp, once, predict
 from keras import layers
 
 import keras_iobox as iobox
 from keras_iobox._graph.dead_units import live_inputs
+from keras_iobox._graph.layers import parts
 from keras_iobox._graph.surgery import narrow_copy, whole_copy
 from keras_iobox._projections import plan
 from keras_iobox._projections.mask import Mask
@@ -144,13 +145,71 @@ def test_a_copy_draws_no_random_weights(build, monkeypatch):
     assert_same_weights(whole_copy(model).get_weights(), model.get_weights())
 
 
-def test_a_copy_is_freed_once_it_is_dropped():
-    model = custom_blocks.text_model()
-    if not all(isinstance(operation, keras.Layer) for operation in model.operations):
-        pytest.xfail("copies share a graph's bare operations, as older Keras makes for a mask")
-    tokens = np.random.default_rng(0).integers(20, size=(32, 5))
-    copies = [whole_copy(model), iobox.prune_units(model, tokens, fraction=0.5, verbose=0)]
-    weights = [weakref.ref(weight) for copy in copies for weight in copy.weights]
-    copies.clear()
-    gc.collect()
-    assert not any(weight() is not None for weight in weights)
+class Penalty(keras.Layer):
+    """Has no weights, and takes none of the arguments that Keras adds to its config."""
+
+    def __init__(self):
+        super().__init__()
+
+    def call(self, x):
+        self.add_loss(keras.ops.sum(x * x))
+        return x
+
+
+def with_weightless_steps():
+    tokens = keras.Input((5,), dtype="int32")
+    x = layers.Embedding(20, 8)(keras.ops.maximum(tokens, 1))
+    x = keras.ops.mean(layers.Dense(8, "relu")(x) * 2, axis=1)
+    x = keras.Sequential([layers.Dense(4), layers.Lambda(lambda t: t + 1), Penalty()])(x)
+    return keras.Model(tokens, layers.Dense(3)(x)[:, :2])
+
+
+def under_a_head(name):
+    backbone = getattr(pytest.importorskip("keras_hub").models, name)(20, 1, 2, 8, 16)
+    features = backbone(tokens := backbone.input)
+    return keras.Model(tokens, layers.Dense(3)(features[:, 0]))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        custom_blocks.text_model,  # Before Keras 3.16, its mask is made by bare operations.
+        with_weightless_steps,
+        pytest.param(lambda: under_a_head("DistilBertBackbone"), marks=once, id="keras_hub_bert"),
+        pytest.param(lambda: under_a_head("GPT2Backbone"), marks=once, id="keras_hub_gpt2"),
+    ],
+)
+def test_a_model_and_its_copies_are_each_freed_once_dropped(build):
+    def are_freed(models):
+        weights = [weakref.ref(weight) for model in models for weight in model.weights]
+        models.clear()
+        gc.collect()
+        return all(weight() is None for weight in weights)
+
+    original = [build()]
+    x = np.random.default_rng(0).integers(20, size=(32, 5))
+    if isinstance(original[0].input, dict):
+        x = {"token_ids": x, "padding_mask": np.ones_like(x)}
+    kept, expected = whole_copy(original[0]), array(original[0](x))
+    assert are_freed([whole_copy(kept), iobox.prune_units(kept, x, fraction=0.5, verbose=0)])
+    assert are_freed(original)
+    assert array(kept(x)) == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_copy_has_its_own_losses_and_flags():
+    model, tokens = with_weightless_steps(), np.ones((2, 5), "int32")
+    twin = whole_copy(model)
+    model(tokens)
+    losses = list(map(array, model.losses))
+    twin(tokens * 2)
+    twin.trainable = False
+    assert len(losses) == len(twin.losses) == 1
+    assert list(map(array, model.losses)) == losses != list(map(array, twin.losses))
+    assert all(layer.trainable for layer in parts(model))
+
+
+def test_a_copy_keeps_a_vocabulary_and_saves_it(tmp_path):
+    (lookup := layers.IntegerLookup(output_mode="multi_hot")).adapt(x := np.array([[3], [9], [5]]))
+    model = keras.Sequential([keras.Input((1,), dtype="int64"), lookup, layers.Dense(2)])
+    whole_copy(model).save(tmp_path / "m.keras")
+    assert array(keras.models.load_model(tmp_path / "m.keras")(x)) == pytest.approx(array(model(x)))
