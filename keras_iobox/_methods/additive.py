@@ -11,6 +11,7 @@ KNOTS = (0.0, -0.8, 0.8)  # In standard deviations: about the median and the out
 _BEND_SCALE = 0.5  # Bends are smaller inputs, so that the penalty prefers straight lines.
 _BEND_SHARE = 0.25  # Of a feature's chance of a false alarm, which its two tests divide.
 _TINY = 1e-4  # Of a column's variance. What is left below this is rounding error.
+_REPEATED = 1e-3  # A column with less of its variance left only repeats others.
 _LARGEST_NOISE_RATIO = 5
 _ENTRIES_AT_ONCE = 2**20  # A long table is worked through in slices, to spare copies of it.
 
@@ -172,6 +173,15 @@ class ForwardSelection:
             p_values.append(chdtrc(np.maximum(total_degrees, 1), chi_square) / share)
             gains.append(gain / self._total)
         return np.minimum(*p_values), np.maximum(*gains)
+
+    def is_repeated(self) -> np.ndarray:
+        """For each term, whether those in the model already hold all its columns."""
+        is_new = self._variances > _REPEATED * np.diag(self._gram) + self._floor
+        return np.bincount(self._terms, is_new, self._count) == 0
+
+    def explained(self) -> float:
+        """The R2 of the terms that are in the model."""
+        return max(1 - self._errors.sum() / self._total, 0)
 
     def add(self, term: int) -> None:
         """One step of a Cholesky factorization for each of the term's columns."""

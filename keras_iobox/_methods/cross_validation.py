@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from keras_iobox._methods.boosting import MOST_OUTPUTS, boosted
 from keras_iobox._methods.curve import Curve, Scores, metric_name, sizes_to_try
 from keras_iobox._methods.encoding import Encoder, Inputs
 from keras_iobox._methods.folds import Folds
@@ -85,7 +86,13 @@ def _run_fold(
     inputs = problem.encoder.encode(problem.target, train, problem.folds.blocks, rng)
     narrowed = problem.narrow(inputs, train, rng, length)
     ranking = problem.rank(inputs, train, narrowed.evidence.outside_the_box())
-    by_size = ranking.predictions(narrowed, held, sizes)
+    # With a goal, the curve decides nothing, and is not worth the trees' time.
+    if problem.goal or problem.target.outputs().shape[1] > MOST_OUTPUTS:
+        by_size = smooth = ranking.predictions(narrowed, held, sizes)
+    else:
+        smooth = ranking.predictions(narrowed, np.arange(len(problem.target.values)), sizes)
+        by_size = boosted(smooth, sizes, ranking.order, inputs.design, problem.target, train)
+        by_size, smooth = by_size[:, held], smooth[:, held]
     # A few features show a sparse signal best, and all of them one that is spread thin.
     few = np.searchsorted(sizes, problem.goal or ranking.significant)
-    return narrowed.evidence, np.argsort(ranking.order), by_size, (by_size[few] + by_size[-1]) / 2
+    return narrowed.evidence, np.argsort(ranking.order), by_size, (smooth[few] + smooth[-1]) / 2

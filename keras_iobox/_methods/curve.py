@@ -14,13 +14,8 @@ _GROWTH, _SLOW_GROWTH_UP_TO, _LATE_GROWTH = 1.1, 100, 2
 _NEGLIGIBLE, _NEGLIGIBLE_SHARE = 0.0075, 0.075
 # Below this, even a near-perfect score's loss is noise. An AUC moves in steps of single pairs.
 _ALWAYS_NEGLIGIBLE = {"AUC": 1e-3, "R2": 1e-5}
-# A loss is too unsure to act on if its standard error is this share of the lead over chance.
-_UNSURE = 0.015
-# What a feature costs, as a share of the explained variance. With a weak signal, the curve says
-# little about what another model could make of a feature, so keeping it is cheap.
-_PRICE = 0.004
-# Standard errors by which a gain must be above zero, and those that are added to a loss.
-_SURE_GAIN, _MARGIN = 2.5, 3
+_PRICE = 0.001  # The AUC or R2 that a feature must earn.
+_SURE_GAIN = 2.5  # Standard errors.
 _FEWEST_ROWS_A_CLASS = 5
 
 
@@ -92,11 +87,13 @@ class Curve:
     scores: Scores
     metric: str
 
-    def enough(self, significant: int, tolerance: float) -> int:
+    def enough(self, significant: int, explained: np.ndarray, tolerance: float) -> int:
         """How many features to keep, starting from the `significant` ones.
 
         Add more until no larger number is surely better. Then drop those that are not worth their
-        price, and then give up `tolerance` more.
+        price, if the loss is negligible, and then give up `tolerance` more.
+
+        `explained` is the R2 of the final ranking's first 1, 2, ... features, on its training rows.
         """
         negligible = min(_NEGLIGIBLE, _NEGLIGIBLE_SHARE * (1 - self.scores.values.max()))
         negligible = max(negligible, _ALWAYS_NEGLIGIBLE[self.metric])
@@ -106,29 +103,25 @@ class Curve:
             most = int(self.sizes[last])
         # A dip is the luck of the folds' rankings, and no reason to stop before it.
         reached = np.maximum.accumulate(self.scores.values[: last + 1])
-        chosen = self._cheapest(reached, negligible)
+        profits = (self._worth(explained) - _PRICE * self.sizes)[: last + 1]
+        chosen = int(np.where(reached >= reached[-1] - negligible, profits, -np.inf).argmax())
         if tolerance:
             chosen = int(np.argmax(reached >= reached[chosen] - tolerance))
         return min(int(self.sizes[chosen]), most)
 
-    def _cheapest(self, reached: np.ndarray, negligible: float) -> int:
-        """The index of the size k with the least loss(k) + margin * error(k) + price * k.
+    def _worth(self, explained: np.ndarray) -> np.ndarray:
+        """For each size, the mean of the held-out score and the training score.
 
-        `reached` has the scores of the first sizes. A size may win only if its loss against the
-        last of these is negligible, and well measured. error(k) is the standard error of its loss
-        against all features.
+        The first understates a weak feature, which the folds rank and fit from fewer rows. The
+        second overstates it. The standard error of the loss against all features is taken off, so
+        that features stay when in doubt.
         """
-        count, best = len(reached), reached[-1]
-        lead = max(best - 0.5 if self.metric == "AUC" else best, 0)
-        # The square of Somers' D, 2 AUC - 1, is about the share of the variance that is explained.
-        explained = (2 * lead) ** 2 if self.metric == "AUC" else lead
-        against_last, against_all = (
-            (self.scores - self.scores.at(index)).errors()[:count] for index in (count - 1, -1)
-        )
-        losses = best - reached
-        costs = losses + _MARGIN * against_all + _PRICE * explained * self.sizes[:count]
-        may_win = (losses <= negligible) & (against_last <= _UNSURE * lead)
-        return int(np.where(may_win, costs, np.inf).argmin())
+        fitted = explained[self.sizes - 1]
+        if self.metric == "AUC":
+            # An AUC's lead over chance grows about as the square root of the R2.
+            lead = max(self.scores.values.max() - 0.5, 0)
+            fitted = 0.5 + lead * np.sqrt(fitted / (fitted[-1] + 1e-30))
+        return (self.scores.values + fitted) / 2 - (self.scores - self.scores.at(-1)).errors()
 
     def _is_beaten(self, index: int, negligible: float) -> bool:
         """Whether some larger size surely scores better than the one at `index`."""

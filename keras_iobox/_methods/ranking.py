@@ -12,7 +12,9 @@ from keras_iobox._methods.narrowing import Narrowed
 from keras_iobox._methods.terms import Terms
 
 _FALSE_DISCOVERY_RATE = 0.05
-_CLEAR_ALONE = 0.001  # A p-value. Such a feature is real, even if others say the same.
+# A feature that is clear alone is real, even if others say the same. This is the chance, over all
+# features, that noise passes for one.
+_CLEAR_ALONE = 0.01
 # The search's cost grows as the cube of its columns, so a wide table is screened first.
 _MOST_PROPOSED, _MOST_OTHERS = 400, 100
 _LEAST_SD = 0.1  # An even yes-or-no column is at one distance from its mean throughout.
@@ -22,7 +24,8 @@ class Ranking:
     """Forward selection in an additive model, on the rows `train`.
 
     Each step takes the significant feature that gains most. One that IOW-FI proposes is significant
-    whatever that model makes of it, since it may matter only together with others.
+    whatever that model makes of it, since it may matter only together with others, unless
+    it repeats those before it.
 
     Args:
         proposed: Features, the best first.
@@ -32,6 +35,7 @@ class Ranking:
     Attributes:
         order: Every feature, the best first.
         significant: How many of the first are more than chance explains.
+        explained: The R2 on `train` of the first 1, 2, ... features, level past the search's end.
     """
 
     def __init__(
@@ -66,7 +70,9 @@ class Ranking:
         count = inputs.count + len(terms.pairs)
         search = ForwardSelection(regression, terms.owners, count, terms.is_bend, residuals, blocks)
         first = known if proposed_first else required
-        self._entered, self.significant = self._forward(search, candidates, known, required, first)
+        self._entered, self.significant, self.explained = self._forward(
+            search, candidates, known, required, first
+        )
         searched = [term for term in self._entered if term < inputs.count]
         self._searched = len(searched)
         # Where the search ends, what is left unexplained is mostly noise, and a poor guide.
@@ -82,8 +88,8 @@ class Ranking:
         known: np.ndarray,
         required: np.ndarray,
         first: np.ndarray,
-    ) -> tuple[list[int], int]:
-        """The terms in the order of their entry, and how many features were significant.
+    ) -> tuple[list[int], int, np.ndarray]:
+        """The terms in the order of their entry, then `significant` and `explained`.
 
         A term of two features enters only if it is significant, and brings them along.
         """
@@ -92,25 +98,28 @@ class Ranking:
         is_pair = terms >= count
         is_real = np.isin(terms, known)
         if self._are_independent:  # Or a feature would often look real alone, by chance.
-            is_real |= ~is_pair & (search.test()[0][terms] < _CLEAR_ALONE)
+            is_real |= ~is_pair & (search.test()[0][terms] < _CLEAR_ALONE / count)
         is_required, is_first = np.isin(terms, required), np.isin(terms, first)
         is_first[is_pair] = np.isin(pairs, first).all(axis=1)
         is_waiting = np.isin(np.arange(count + len(pairs)), terms)
         pair_limit = _FALSE_DISCOVERY_RATE / max(len(pairs), 1)  # Bonferroni's bound.
         entered: list[int] = []
-        features, significant = 0, None
+        features, discoveries, significant, explained = 0, 0, None, np.zeros(count + 1)
         while True:
             p_values, gains = search.test()
             gains[count:] /= np.maximum(is_waiting[pairs].sum(axis=1), 1)
-            limits = np.where(is_pair, pair_limit, _largest_p_value(features + 1, count))
-            is_significant = is_real | (p_values[terms] <= limits)
+            limits = np.where(is_pair, pair_limit, _largest_p_value(discoveries + 1, count))
+            passes = p_values[terms] <= limits
+            is_significant = passes | is_required | (is_real & ~search.is_repeated()[terms])
             may_enter = np.flatnonzero(is_waiting[terms] & (is_significant | ~is_pair))
             if not may_enter.size:
-                return entered, features if significant is None else significant
+                return entered, features if significant is None else significant, explained[1:]
             keys = np.array([-gains[terms], ~is_significant, ~is_first, ~is_required])
             best = may_enter[np.lexsort(keys[:, may_enter])[0]]
             if significant is None and not is_significant[best]:
                 significant = features
+            # A feature that did not pass the test must not make it milder for the rest.
+            discoveries += int(passes[best] and not is_pair[best])
             needed = pairs[terms[best] - count] if is_pair[best] else []
             for term in [*needed, terms[best]]:
                 if is_waiting[term]:
@@ -118,6 +127,7 @@ class Ranking:
                     search.add(term)
                     entered.append(term)
                     features += int(term < count)
+                    explained[features:] = search.explained()
 
     def predictions(self, narrowed: Narrowed, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """(sizes, rows, outputs): what the first features predict for `rows`, for each size.

@@ -33,7 +33,7 @@ def search(problem: Problem, settings: Settings, rng: np.random.Generator) -> Fi
     if settings.count is not None:
         count = settings.count
     elif validation.has_signal:
-        count = validation.curve.enough(ranking.significant, settings.tolerance)
+        count = validation.curve.enough(ranking.significant, ranking.explained, settings.tolerance)
     else:
         count = len(problem.required)
     scores = evidence.scores(settings.lam)

@@ -34,13 +34,13 @@ def test_rows_of_one_block_count_once():
     ("values", "error", "tolerance", "expected"),
     [
         ([0.5, 0.7, 0.7, 0.7, 0.7], 0, 0, 2),
-        ([0.5, 0.699, 0.7, 0.7, 0.7], 0, 0, 2),
-        ([0.5, 0.695, 0.7, 0.7, 0.7], 0, 0, 3),
+        ([0.5, 0.6995, 0.7, 0.7, 0.7], 0, 0, 2),
+        ([0.5, 0.698, 0.7, 0.7, 0.7], 0, 0, 3),
         ([0.5, 0.7, 0.7, 0.7, 0.7], 0.005, 0, 3),
         ([0.5, 0.6, 0.7, 0.7, 0.8], 0.01, 0, 5),
         ([0.5, 0.6, 0.7, 0.7, 0.8], 0.05, 0, 3),
         ([0.5, 0.6, 0.7, 0.7, 0.7], 0.01, 0.15, 2),
-        ([0.997, 0.998, 0.999, 0.999, 0.999], 0, 0, 3),
+        ([0.998, 0.9985, 0.999, 0.999, 0.999], 0, 0, 3),
     ],
     ids=[
         *("no loss", "a loss below the price", "a loss above it", "an unsure loss"),
@@ -50,20 +50,23 @@ def test_rows_of_one_block_count_once():
 def test_how_many_of_three_significant_features_are_enough(values, error, tolerance, expected):
     influence = error * np.diag([1, 1, 0, 1, 1])
     scores = Scores(np.array(values), influence, np.arange(5))
-    assert Curve(np.arange(1, 6), scores, "R2").enough(3, tolerance) == expected
+    assert Curve(np.arange(1, 6), scores, "R2").enough(3, scores.values, tolerance) == expected
 
 
 def test_many_small_losses_do_not_add_up_to_a_large_one():
-    sizes = np.arange(1, 21)
-    scores = Scores(0.7 + 0.001 * sizes, np.zeros((5, 20)), np.arange(5))
-    assert Curve(sizes, scores, "R2").enough(20, tolerance=0) == 13
+    sizes = np.arange(1, 31)
+    scores = Scores(0.7 + 0.0004 * sizes, np.zeros((5, 30)), np.arange(5))
+    assert Curve(sizes, scores, "R2").enough(30, scores.values, tolerance=0) == 12
 
 
-@pytest.mark.parametrize(("error", "expected"), [(0.001, 1), (0.004, 20)])
-def test_a_weak_signal_keeps_its_features_if_the_loss_is_unsure(error, expected):
-    sizes = np.arange(1, 21)
-    scores = Scores(np.full(20, 0.75), error * (sizes < 20)[None], np.arange(1))
-    assert Curve(sizes, scores, "AUC").enough(20, tolerance=0) == expected
+@pytest.mark.parametrize(
+    ("metric", "score", "gain", "expected"),
+    [("R2", 0.3, 0.001, 1), ("R2", 0.3, 0.003, 2), ("AUC", 0.6, 0.005, 1), ("AUC", 0.9, 0.005, 2)],
+)
+def test_a_gain_on_training_rows_counts_half_on_the_curves_scale(metric, score, gain, expected):
+    scores = Scores(np.full(2, score), np.zeros((5, 2)), np.arange(5))
+    explained = np.array([0.3, 0.3 + gain])
+    assert Curve(np.array([1, 2]), scores, metric).enough(2, explained, tolerance=0) == expected
 
 
 def test_a_bend_that_is_rare_in_training_stays_small_on_other_rows():
@@ -85,6 +88,7 @@ def test_forward_selection_gives_the_partial_correlation():
     squared = precision[2, 3] ** 2 / (precision[2, 2] * precision[3, 3])
     unexplained = 1 - LinearRegression().fit(x[:, :2], y).score(x[:, :2], y)
     p_values, gains = search.test()
+    assert search.explained() == pytest.approx(1 - unexplained, abs=0.002)
     assert gains[2] == pytest.approx(unexplained * (squared - 1 / 1998), rel=0.02)
     assert np.log(p_values[2]) == pytest.approx(chi2.logsf(1998 * squared, 1), rel=0.02)
 

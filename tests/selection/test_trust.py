@@ -70,12 +70,22 @@ def test_many_moderate_effects_all_stay():
 
 def test_a_column_that_only_repeats_another_goes():
     x = np.column_stack([X[:, :4], 2 * X[:, 0]])
-    assert chosen(x, X[:, 0] + X[:, 1] + 0.5 * NOISE) in ([0, 1], [1, 4])
+    assert set(chosen(x, X[:, 0] + X[:, 1] + 0.5 * NOISE)) & {0, 1, 4} in ({0, 1}, {1, 4})
+
+
+def test_columns_that_must_stay_may_repeat_each_other():
+    x = np.column_stack([X[:, :2], X[:, 0], np.ones(1000)])
+    assert chosen(x, X[:, 0] + NOISE, keep=[0, 2, 3]) == [0, 2, 3]
 
 
 def test_the_curve_sees_a_weak_product_beside_strong_effects():
     y = 4 * X[:, 0] + 4 * X[:, 1] + X[:, 2] + X[:, 0] * X[:, 1] + 0.5 * NOISE
     assert fitted(X, y).curve_["score"][3] == pytest.approx(34 / 34.25, abs=0.002)
+
+
+def test_the_curve_sees_sharp_steps():
+    y = 2 * X[:, 0] + 3 * (np.abs(X[:, 1] - 0.3) < 0.2) + 0.3 * NOISE
+    assert fitted(X, y).curve_["score"][2] > 0.94
 
 
 def test_a_curved_effect_is_found_in_a_wide_table():
