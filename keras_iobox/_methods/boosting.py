@@ -5,12 +5,16 @@ import numpy as np
 from keras_iobox._methods.design import Design
 from keras_iobox._methods.light_network import Target
 
-MOST_OUTPUTS = 4  # Each needs trees of its own.
-_MOST_FEATURES = 100
+_MOST_FEATURES, _MOST_OUTPUTS = 90, 4
 # Trees serve until there are this many times as many features, or the error falls to this share.
 _GROWTH, _FALL = 1.25, 0.98
 _TREES = {"max_iter": 15, "learning_rate": 0.2, "max_leaf_nodes": 8, "early_stopping": False}
 _BINS = 64
+
+
+def is_affordable(features: int, target: Target) -> bool:
+    """Each output needs trees of its own, at many numbers of features."""
+    return features <= _MOST_FEATURES and target.outputs().shape[1] <= _MOST_OUTPUTS
 
 
 def boosted(
@@ -27,13 +31,13 @@ def boosted(
     """
     from threadpoolctl import threadpool_limits
 
-    design = design.columns(np.isin(design.features, order[:_MOST_FEATURES]))
+    design = design.columns(np.isin(design.features, order))
     x, places = _binned(design.dense()), np.argsort(order)[design.features]
     outputs, weights = target.outputs()[train], target.weights[train]
     corrections, last_size, last_error = np.zeros_like(predictions), 0, np.inf
     # For fits this small, threads mostly wait, and on a busy machine they wait very long.
     with threadpool_limits(1, "openmp"):
-        for index, size in enumerate(sizes[sizes <= _MOST_FEATURES]):
+        for index, size in enumerate(sizes):
             seen, residuals = x[:, places < size], outputs - predictions[index, train]
             error = (weights @ residuals**2).sum()
             if seen.size and (size >= _GROWTH * last_size or error <= _FALL * last_error):

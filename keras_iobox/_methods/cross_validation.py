@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from keras_iobox._methods.boosting import MOST_OUTPUTS, boosted
+from keras_iobox._methods.boosting import boosted, is_affordable
 from keras_iobox._methods.curve import Curve, Scores, metric_name, sizes_to_try
 from keras_iobox._methods.encoding import Encoder, Inputs
 from keras_iobox._methods.folds import Folds
@@ -87,7 +87,7 @@ def _run_fold(
     narrowed = problem.narrow(inputs, train, rng, length)
     ranking = problem.rank(inputs, train, narrowed.evidence.outside_the_box())
     # With a goal, the curve decides nothing, and is not worth the trees' time.
-    if problem.goal or problem.target.outputs().shape[1] > MOST_OUTPUTS:
+    if problem.goal or not is_affordable(inputs.count, problem.target):
         by_size = smooth = ranking.predictions(narrowed, held, sizes)
     else:
         smooth = ranking.predictions(narrowed, np.arange(len(problem.target.values)), sizes)

@@ -14,7 +14,9 @@ _GROWTH, _SLOW_GROWTH_UP_TO, _LATE_GROWTH = 1.1, 100, 2
 _NEGLIGIBLE, _NEGLIGIBLE_SHARE = 0.0075, 0.075
 # Below this, even a near-perfect score's loss is noise. An AUC moves in steps of single pairs.
 _ALWAYS_NEGLIGIBLE = {"AUC": 1e-3, "R2": 1e-5}
-_PRICE = 0.001  # The AUC or R2 that a feature must earn.
+# The AUC or R2 that a feature must earn. In a wide table one more matters less, so all features
+# together have a highest price.
+_PRICE, _PRICE_OF_ALL = 0.001, 0.1
 _SURE_GAIN = 2.5  # Standard errors.
 _FEWEST_ROWS_A_CLASS = 5
 
@@ -103,7 +105,8 @@ class Curve:
             most = int(self.sizes[last])
         # A dip is the luck of the folds' rankings, and no reason to stop before it.
         reached = np.maximum.accumulate(self.scores.values[: last + 1])
-        profits = (self._worth(explained) - _PRICE * self.sizes)[: last + 1]
+        price = min(_PRICE, _PRICE_OF_ALL / self.sizes[-1])
+        profits = (self._worth(explained) - price * self.sizes)[: last + 1]
         chosen = int(np.where(reached >= reached[-1] - negligible, profits, -np.inf).argmax())
         if tolerance:
             chosen = int(np.argmax(reached >= reached[chosen] - tolerance))

@@ -69,6 +69,13 @@ def test_a_gain_on_training_rows_counts_half_on_the_curves_scale(metric, score, 
     assert Curve(np.array([1, 2]), scores, metric).enough(2, explained, tolerance=0) == expected
 
 
+@pytest.mark.parametrize(("width", "expected"), [(100, 1), (500, 2)])
+def test_a_feature_is_cheaper_in_a_wide_table(width, expected):
+    scores = Scores(np.array([0.7, 0.7005, 0.7005]), np.zeros((5, 3)), np.arange(5))
+    curve = Curve(np.array([1, 2, width]), scores, "R2")
+    assert curve.enough(2, np.append(0.7, np.full(width - 1, 0.7005)), tolerance=0) == expected
+
+
 def test_a_bend_that_is_rare_in_training_stays_small_on_other_rows():
     column = np.append(np.repeat([-1.0, 1.0, 0.7], [200, 200, 3]), 0)[:, None]
     inputs, is_bend = basis(column, np.arange(403), bent=True)
