@@ -16,6 +16,7 @@ from keras_iobox._graph.graph import Entry, Graph, Step, Value
 from keras_iobox._graph.layers import own_weights, unsupported
 from keras_iobox._keras_internals.copies import zeros_for_random_weights
 from keras_iobox._keras_internals.layers import comes_with_keras, has_mask, op_name, op_setting
+from keras_iobox._keras_internals.rebuilding import shallow_copy
 
 WEIGHTED = (
     layers.Dense,
@@ -254,9 +255,9 @@ class Unfolding:
         is_layer, name = isinstance(operation, keras.Layer), self._names(operation.name)
         is_half = is_layer and operation.compute_dtype in ("float16", "bfloat16")
         if is_layer and not operation.variables and name == operation.name and not is_half:
-            # Shared with the original, which keeps what a config loses: closures, vocabularies.
-            self._twins[id(operation)] = operation
-            return operation(*args, **kwargs)
+            # This keeps what a config loses: closures, vocabularies.
+            twin = self._twins[id(operation)] = shallow_copy(operation)
+            return twin(*args, **kwargs)
         with copying(operation if is_layer else self._model):
             twin = fresh_layer(operation, {"dtype": "float32"} if is_half else None)
             twin.name = name
