@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from keras_iobox._methods import entropy
+from keras_iobox._methods.grids import count_levels, pieces
 
 try:
     from keras_iobox._files.native_coder import Decoder, Encoder
@@ -18,7 +19,6 @@ _UNIFORM, _HISTOGRAM, _ADAPTIVE = range(_METHODS)
 _BIT_LENGTHS, _BITS_A_CHOICE = 65, 16
 # A count of 2^40 has this root, and no tensor is so large.
 _LARGEST_ROOT = 2**20
-_COUNTED_AT_ONCE = 2**22  # Counting widens each symbol to eight bytes.
 
 
 def _histogram_shares(roots: np.ndarray) -> np.ndarray:
@@ -51,27 +51,30 @@ class Writer:
 
     def symbols(self, symbols: np.ndarray) -> None:
         """Integers from 0 to below MOST_SYMBOLS, in an array that is not empty."""
-        count = int(symbols.max()) + 1
-        pieces = np.array_split(symbols.ravel(), symbols.size // _COUNTED_AT_ONCE + 1)
-        counts = np.sum([np.bincount(piece, minlength=count) for piece in pieces], axis=0)
+        counts = np.pad(count_levels(symbols), (int(symbols.min()), 0))
+        count = len(counts)
         self.number(count - 1)
         if count == 1:
             return
-        flat = symbols.ravel().astype(np.int32, copy=False)
+        flat = symbols.ravel()
         roots = np.rint(np.sqrt(counts)).astype(np.int32)
         # The roots, and about a quarter of a bit lost to the rounding of each, and their largest.
         table_bits = count * (math.log2(roots.max() + 1) + 0.25) + 8
         costs = [len(flat) * math.log2(count), entropy.order_zero_bits(counts) + table_bits]
         if self._adaptive and entropy.can_adapt(len(flat), count):
-            costs.append(entropy.adaptive_bits(symbols, counts) + math.log2(count))
+            flat = flat.astype(np.int32)
+            bits = entropy.adaptive_bits(flat.reshape(symbols.shape), counts)
+            costs.append(bits + math.log2(count))
         method = int(np.argmin(costs))
         self.choice(method, _METHODS)
         if method == _UNIFORM:
-            self._encoder.uniform(flat, count)
+            for piece in pieces(flat):
+                self._encoder.uniform(piece.astype(np.int32), count)
         elif method == _HISTOGRAM:
             self.number(int(roots.max()))
             self._encoder.uniform(roots, int(roots.max()) + 1)
-            self._encoder.categorical(flat, _histogram_shares(roots))
+            for piece in pieces(flat):
+                self._encoder.categorical(piece.astype(np.int32), _histogram_shares(roots))
         else:
             centre = entropy.median_symbol(counts)
             self.choice(centre, count)

@@ -1,5 +1,6 @@
 """The `.iobox` container, which `docs/iobox-format.md` specifies."""
 
+import functools
 import io
 import json
 import math
@@ -21,7 +22,7 @@ from keras_iobox._files.storage import damaged
 from keras_iobox._keras_internals.saving import ASSETS, write_model_folder
 from keras_iobox._methods.entropy import ADAPTIVE_WEIGHTS
 
-MAGIC, VERSION = b"IOBX", 1
+MAGIC, VERSION = b"IOBX", 2
 # Magic, version, checksum of the rest of the file; checksum of the tensors, range coder's words.
 _START, _COUNTS = struct.Struct("<4sBI"), struct.Struct("<II")
 # Common pieces of Keras configs, for deflate to refer to. Part of the format: never edit it.
@@ -61,8 +62,9 @@ def encode(model: keras.Model) -> bytes:
     manifest = deflater.compress(as_json([saved.config, entries, assets]))
     words = writer.words()
     counts = _COUNTS.pack(tensors_checksum, len(words) // 4)
-    body = b"".join([counts, words, manifest, deflater.flush(), *writer.raw_parts])
-    return _START.pack(MAGIC, VERSION, zlib.crc32(body)) + body
+    body = [counts, words, manifest, deflater.flush(), *writer.raw_parts]
+    checksum = functools.reduce(lambda so_far, part: zlib.crc32(part, so_far), body, 0)
+    return b"".join([_START.pack(MAGIC, VERSION, checksum), *body])
 
 
 class TooLarge(ValueError):
@@ -75,16 +77,17 @@ class TooLarge(ValueError):
 
 def unpack(source: Path, path: str, folder: Path, size_limit: int) -> None:
     """Check `source`, a local copy of `path`, and fill `folder` with what Keras loads."""
-    body = _checked_body(source, path)
+    version, body = _checked_body(source, path)
     try:
-        _unpack_body(path, body, folder, size_limit)
+        _unpack_body(path, version, body, folder, size_limit)
     except (TooLarge, MemoryError, OSError):
         raise
     except Exception as error:  # zlib, json, h5py and the range coder each have their own.
         raise damaged(path, f"its contents cannot be read ({error})") from error
 
 
-def _checked_body(source: Path, path: str) -> memoryview:
+def _checked_body(source: Path, path: str) -> tuple[int, memoryview]:
+    """The format's version, and all that follows the first checksum."""
     with source.open("rb") as file:
         start = file.read(_START.size)
         if not MAGIC.startswith(start[:4]):
@@ -95,18 +98,18 @@ def _checked_body(source: Path, path: str) -> memoryview:
         if len(start) < _START.size:
             raise damaged(path, f"it is truncated, to {len(start)} bytes")
         _, version, checksum = _START.unpack(start)
-        if version != VERSION:
+        if not 1 <= version <= VERSION:
             raise ValueError(
-                f"{path} has format version {version}, and this release reads version {VERSION}. "
+                f"{path} has format version {version}, and this release reads up to {VERSION}. "
                 "It comes from a newer keras_iobox, so upgrade; or else it is damaged."
             )
         body = file.read()
     if not body or zlib.crc32(body) != checksum:
         raise damaged(path, "its checksum does not match, so it was truncated or altered")
-    return memoryview(body)
+    return version, memoryview(body)
 
 
-def _unpack_body(path: str, body: memoryview, folder: Path, size_limit: int) -> None:
+def _unpack_body(path: str, version: int, body: memoryview, folder: Path, size_limit: int) -> None:
     tensors_checksum, word_count = _COUNTS.unpack_from(body)
     words_end = _COUNTS.size + 4 * word_count
     inflater = zlib.decompressobj(_RAW_DEFLATE, zdict=_DICTIONARY.read_bytes())
@@ -126,7 +129,7 @@ def _unpack_body(path: str, body: memoryview, folder: Path, size_limit: int) -> 
     weights, checksum = io.BytesIO(), 0
     with h5py.File(weights, "w") as file:
         for entry in entries:
-            array = tensors.read(reader, entry.storage, tuple(entry.shape))
+            array = tensors.read(reader, entry.storage, tuple(entry.shape), version)
             checksum = zlib.crc32(array.data, checksum)
             dataset = file.create_dataset(entry.path, data=array)
             if entry.dtype == _BFLOAT16:

@@ -14,6 +14,7 @@ LARGEST_LEVEL = 2**15 - 1
 _STEP_BITS = 4
 # Weights of a kernel from which its bits at a step are estimated.
 _SAMPLE = 2**17
+_PIECE = 2**22
 # In units of a kernel's rms. Finer steps gain nothing, and wider ones would leave only zeros.
 _FINEST_STEP, _WIDEST_STEP = 1 / 256, 3
 # The steps are searched between these powers of two times the rms, to a fiftieth of an octave.
@@ -39,7 +40,15 @@ def levels_of(latent: np.ndarray) -> np.ndarray:
 
 def count_levels(levels: np.ndarray) -> np.ndarray:
     """How many weights have each level, from the lowest to the highest."""
-    return np.bincount(levels.ravel() - levels.min())
+    lowest, highest = int(levels.min()), int(levels.max())
+    count = highest - lowest + 1
+    return np.sum([np.bincount(own.astype(int) - lowest, None, count) for own in pieces(levels)], 0)
+
+
+def pieces(values: np.ndarray) -> list[np.ndarray]:
+    """Flat parts that are small enough to be widened to another dtype."""
+    flat = values.ravel()
+    return [flat[start : start + _PIECE] for start in range(0, len(flat), _PIECE)]
 
 
 def steps_for_bits(

@@ -30,7 +30,8 @@ def coded(tensor, adaptive=True):
     """Its bytes, having checked that it comes back bit for bit."""
     tensors.write(writer := Writer(adaptive), tensor)
     words, raw = writer.words(), b"".join(writer.raw_parts)
-    back = tensors.read(Reader(memoryview(words), memoryview(raw)), tensor.dtype, tensor.shape)
+    reader = Reader(memoryview(words), memoryview(raw))
+    back = tensors.read(reader, tensor.dtype, tensor.shape, iobox_format.VERSION)
     assert (back.dtype, back.shape) == (tensor.dtype, tensor.shape)
     assert back.tobytes() == tensor.tobytes()
     return len(words) + len(raw)
@@ -55,6 +56,7 @@ def test_any_tensor_comes_back_bit_for_bit(dtype):
             noise * (rng.random(shape) < 0.1) + 0.0,
             np.rint(noise) * 0.375 + 0.0,
             np.rint(noise) * 0.1,
+            (np.rint(noise / 9).T * 2.0 ** rng.integers(6, size=shape[:1])).T + 0.0,
             np.rint(noise / 5) * rng.random(shape[-1:]),
             np.full(shape, 3.0),
             np.zeros(shape),
@@ -85,6 +87,17 @@ def test_dead_rows_and_per_channel_tables_cost_next_to_nothing():
     levels = rng.choice(np.float32([-1, 1, 2, 3]), (400, 100))
     assert coded(levels * (rng.random((400, 1)) < 0.1) + 0) < 0.2 * coded(levels)
     assert coded(levels * rng.random(100, "f4")) < 400 * 100 * 2 / 8 + 4 * 4 * 100 + 100
+
+
+@once
+@pytest.mark.parametrize("adaptive", [True, False])
+def test_rows_with_wider_steps_cost_only_their_own_levels(adaptive):
+    rng = np.random.default_rng(0)
+    levels = rng.integers(-2, 2, (600, 50)).astype("f4")
+    levels[::50] = 0
+    steps = 0.375 * 2 ** rng.integers(4, size=(600, 1)).astype("f4")
+    # Two bits for each weight, and two for each row's step.
+    assert coded(levels * steps + 0, adaptive) < (levels.size * 2 + 600 * 2) / 8 + 50
 
 
 @once
@@ -151,6 +164,12 @@ def test_a_file_of_version_1_opens_whole(either_coder):
     model = iobox.load_compact(GOLDEN)
     assert [layer.name for layer in model.layers] == ["grid", "table", "columns", "sparse", "plain"]
     assert zlib.crc32(b"".join(weight.tobytes() for weight in model.get_weights())) == 0xCEA33B88
+
+
+def test_a_file_of_version_2_opens_whole(either_coder):
+    """It holds the layout for rows with their own steps."""
+    (table,) = iobox.load_compact(GOLDEN.with_name("version2.iobox")).get_weights()
+    assert zlib.crc32(table.tobytes()) == 0xF3211395
 
 
 @once
@@ -222,8 +241,8 @@ def test_seeded_damage_is_always_refused(tmp_path):
         for damaged in (bytes(flipped), content[:position], content + content[position:]):
             with pytest.raises(ValueError, match=r"damaged|not an \.iobox file"):
                 load(damaged, tmp_path)
-    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
-        load(content[:4] + b"\x02" + content[5:], tmp_path)
+    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
+        load(content[:4] + b"\x03" + content[5:], tmp_path)
 
 
 @once
