@@ -73,10 +73,12 @@ def record(taps: Sequence[Tap], run: Callable[[], Any]) -> list[list[Any]]:
 
 
 def gradient(function: Callable[[list[Any]], Any], at: list[Any]) -> list[np.ndarray]:
-    """The gradient of a scalar `function` at some tensors; zero for those that it does not use.
+    """The gradient of a scalar `function` at some tensors; zero for those that it does not use."""
+    return list(map(to_numpy, _gradient_tensors(function, at)))
 
-    `keras.ops.grad` does this from Keras 3.16 on.
-    """
+
+def _gradient_tensors(function: Callable[[list[Any]], Any], at: list[Any]) -> list[Any]:
+    """`keras.ops.grad` does this from Keras 3.16 on."""
     if keras.backend.backend() == "jax":
         import jax
 
@@ -95,7 +97,7 @@ def gradient(function: Callable[[list[Any]], Any], at: list[Any]) -> list[np.nda
             value = function(at)
         sparse = tape.gradient(value, at, unconnected_gradients="zero")
         found = [tf.convert_to_tensor(tensor) for tensor in sparse]
-    return [to_numpy(tensor) for tensor in found]
+    return list(found)
 
 
 def values_and_gradients(
@@ -155,13 +157,14 @@ def _by_nudging(taps: Sequence[Tap], objective: Callable[[], Any]) -> tuple[list
 
 def weight_gradients(
     variables: Sequence[keras.Variable], objective: Callable[[], Any]
-) -> list[np.ndarray]:
+) -> list[Any]:
+    """As the backend's tensors, since a NumPy copy of them all would double their memory."""
+
     def at(values: list[Any]) -> Any:
         with keras.StatelessScope(list(zip(variables, values, strict=True))):
             return objective()
 
-    values = [keras.ops.convert_to_tensor(to_numpy(v), v.dtype) for v in variables]
-    return gradient(at, values)
+    return _gradient_tensors(at, [keras.ops.convert_to_tensor(own.value) for own in variables])
 
 
 def largest_activation(model: keras.Model, inputs: Any) -> int:

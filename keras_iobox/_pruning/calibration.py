@@ -1,5 +1,6 @@
 """A checked sample of the user's data, sized so that the model's activations fit in memory."""
 
+import copy
 import functools
 import itertools
 import math
@@ -12,7 +13,6 @@ import numpy as np
 
 from keras_iobox._data import (
     Batch,
-    Replayed,
     as_arrays,
     fixed_batch_size,
     has_preprocessor,
@@ -115,8 +115,10 @@ class Calibration:
         trim: bool = False,
     ) -> None:
         self._model = model
+        self._read = functools.partial(_preprocessed, model) if raw else stream
+        self._data = data
         with blaming(name, model):
-            batches, finite = _preprocessed(model, data) if raw else stream(data)
+            batches, finite = self._read(data)
             first = next(batches)
             self.limits = measure_limits(model, first)
         trim = trim and not self.limits.exact and self._ignores_padding(first)
@@ -150,6 +152,11 @@ class Calibration:
         self.batches = batched(part.take(~rows) for part, rows in pairs)
         self.withheld = batched(part.take(rows) for part, rows in pairs)
 
+    def reread(self) -> Iterator[Batch]:
+        """All of the data, which may have no end."""
+        for part in self._read(self._data)[0]:
+            yield from self.limits.batches([part])
+
     def _noting_gaps(self, first: Batch, rest: Iterator[Batch]) -> Iterator[Batch]:
         known: set[tuple[int, int]] = set()
         for batch in itertools.chain([first], rest):
@@ -177,18 +184,21 @@ class Calibration:
 
     @functools.cached_property
     def trimmed(self) -> "Calibration":
-        """A sample of these rows as `trim` gives it, if they have padding."""
-        if not padding.has_mask(self.batches[0]):
+        """The same rows, less their labels and the padding that the model proves to ignore."""
+        if self.limits.exact or not self._ignores_padding(self.batches[0]):
             return self
-        rows = Replayed([(batch.x,) for batch in self.batches])
-        return Calibration(self._model, rows, False, np.random.default_rng(0), trim=True)
+        twin, rng = copy.copy(self), np.random.default_rng(0)
+        twin.batches = padding.by_length(self.batches, self.limits.batch_size, rng)
+        return twin
 
     @functools.cached_property
     def reference(self) -> list[np.ndarray]:
         """Some outputs of the model, as it is at the first use, which give their usual range."""
         first = self.outputs(self.batches[:1])
         count = min(_BATCH_NUMBERS // max(sum(own.size for own in first), 1), _REFERENCE_BATCHES)
-        return self.outputs(self.batches[:count]) if count > 1 else first
+        if not (others := self.outputs(self.batches[1:count])):
+            return first
+        return [np.concatenate(pair) for pair in zip(first, others, strict=True)]
 
     def outputs(self, batches: list[Batch], weights: Sequence[Any] = ()) -> list[np.ndarray]:
         """Each floating-point output, with one row for each example and position."""

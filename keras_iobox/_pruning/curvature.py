@@ -72,8 +72,10 @@ def random_gradients(
         objective = functools.partial(random_projection, run, reference, rng, log_probabilities)
         found = weight_gradients(variables, objective)
         for index in range(len(variables)):  # Each is let go as soon as it has been used.
-            gradient = found.pop(0)
-            yield index, np.where(np.abs(gradient) < _LARGEST_GRADIENT, scale * gradient, 0)
+            gradient = to_numpy(found.pop(0)) * scale
+            if not max(gradient.max(initial=0), -gradient.min(initial=0)) < _LARGEST_GRADIENT:
+                gradient = np.where(np.abs(gradient) < _LARGEST_GRADIENT, gradient, 0)
+            yield index, gradient
 
 
 def mean_squared_gradients(

@@ -150,6 +150,7 @@ def test_kernels_have_gradients_in_inference():
     layer, x = wrapped([[0.3], [0.52]], [0.0]), np.array([[1.0, 2.0]], "float32")
     inputs = keras.ops.convert_to_tensor(x), keras.ops.convert_to_tensor([0.0, 2.0])
     (slopes,) = weight_gradients([layer.layer.kernel], lambda: keras.ops.sum(layer(*inputs)))
+    slopes = keras.ops.convert_to_numpy(slopes)
     assert slopes.tolist() == [[1], [2]]
 
 
