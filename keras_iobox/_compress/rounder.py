@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import layers
 
+from keras_iobox._compress.lookups import count_lookups
 from keras_iobox._data import to_numpy, to_tensors
 from keras_iobox._graph.geometry import Geometry, describe, is_lookup_table, is_stock
 from keras_iobox._graph.layers import Kernel, own_weights, parts
@@ -18,7 +19,10 @@ from keras_iobox._graph.memory import free_memory
 from keras_iobox._graph.probes import inference, on_input, together
 from keras_iobox._graph.running import sparing_memory
 from keras_iobox._methods import rounding
+from keras_iobox._methods.entropy import order_zero_bits
+from keras_iobox._methods.grids import count_levels
 from keras_iobox._methods.least_squares import Moments
+from keras_iobox._methods.table_rounding import round_table, row_curvatures
 from keras_iobox._projections.constraints import assign_tied, can_be_tied
 from keras_iobox._pruning.calibration import Calibration
 from keras_iobox._pruning.curvature import random_gradients
@@ -27,8 +31,9 @@ from keras_iobox._pruning.curvature import random_gradients
 _DRAWS = 6
 # A gradient holds the activations of all layers, so it takes one of this many parts of a batch.
 _PARTS_OF_A_BATCH = 4
-# Of the mean diagonal. Gradients say nothing of large errors, which a table's columns must not get.
-_TABLE_DAMPING = 0.03
+# Of the mean diagonal. Gradients miss some directions, which must not get large errors; and many,
+# if they come from under that many rows for each column.
+_TABLE_DAMPING, _DAMPING_FOR_FEW_ROWS, _FEW_ROWS_A_COLUMN = 0.03, 0.1, 8
 _WIDEST_GRAM = 8192  # 256 MB in float32.
 _GRAM_ROWS = 2 * _WIDEST_GRAM  # Enough for the widest to have full rank.
 # The coarsest steps, in units of the weights' rms, however flat the outputs seemed.
@@ -55,7 +60,10 @@ def _may_change(norm: layers.BatchNormalization) -> bool:
 
 
 class Rounder:
-    """Measures once how much each weight matters, then rounds `model` in place, again and again."""
+    """Measures once how much each weight matters, then rounds `model` in place, again and again.
+
+    If `model` is a copy of `source`, the weights that are still the same take no further memory.
+    """
 
     def __init__(
         self,
@@ -63,11 +71,14 @@ class Rounder:
         kernels: Sequence[Kernel],
         vectors: Sequence[keras.Variable],
         calibration: Calibration,
+        source: keras.Model | None = None,
     ) -> None:
         self._model = model
-        self._kernel_count, calibration = len(kernels), calibration.trimmed
         self._variables = [*(kernel.variable for kernel in kernels), *vectors]
-        self._tables = {id(kernel.variable) for kernel in kernels if _is_plain_table(kernel)}
+        tables = list(filter(_is_plain_table, kernels))
+        self._tables = {id(table.variable) for table in tables}
+        self._lookups = count_lookups(model, tables, calibration)
+        self._kernel_count, calibration = len(kernels), calibration.trimmed
         self._curvatures, grams = self._measure(model, calibration)
         free_memory(model)
         grams |= _input_grams(model, kernels, calibration)
@@ -75,8 +86,9 @@ class Rounder:
         for gram in self._grams.values():
             gram /= np.diagonal(gram).mean()
         free_memory(model)
-        self._originals = [to_numpy(variable) for variable in self._variables]
-        self.count = sum(values.size for values in self._originals)
+        twins = dict(zip(map(id, model.weights), source.weights if source else (), strict=False))
+        self._originals = [_unrounded(own, twins.get(id(own))) for own in self._variables]
+        self.count = sum(math.prod(variable.shape) for variable in self._variables)
 
     def _measure(
         self, model: keras.Model, calibration: Calibration
@@ -87,44 +99,66 @@ class Rounder:
         inputs, so the gradients say how its columns can make up for each other's errors.
         """
         curvatures: list[Any] = [0] * len(self._variables)
-        grams: dict[int, Any] = defaultdict(int)
+        moments: dict[int, Moments] = defaultdict(Moments)
         arguments = self._variables, _draws(calibration), calibration.reference
         for index, gradient in random_gradients(model, *arguments):
-            squares = np.square(gradient)
-            curvatures[index] += squares.mean(-1, keepdims=True) if squares.ndim > 1 else squares
-            if (key := id(self._variables[index])) in self._tables:
-                used = gradient[squares.any(axis=1)]
-                grams[key] += used.T @ used
-        for gram in grams.values():
-            gram[np.diag_indices_from(gram)] += _TABLE_DAMPING * np.diagonal(gram).mean()
+            rows = gradient if gradient.ndim > 1 else gradient[..., None]
+            squares = np.einsum("...i,...i->...", rows, rows) / rows.shape[-1]
+            curvatures[index] += squares[..., None] if gradient.ndim > 1 else squares
+            if (key := id(self._variables[index])) in self._tables and squares.any():
+                # Each row counts alike, or the few inputs on which the model is unsure would rule.
+                used = gradient[squares > 0]
+                used /= np.sqrt(squares[squares > 0, None])
+                moments[key].add(used)
+        grams = {key: own.mean_product() for key, own in moments.items()}
+        for key, gram in grams.items():
+            are_few = moments[key].rows < _FEW_ROWS_A_COLUMN * len(gram)
+            damping = _DAMPING_FOR_FEW_ROWS if are_few else _TABLE_DAMPING
+            gram[np.diag_indices_from(gram)] += damping * np.diagonal(gram).mean()
         return curvatures, grams
 
-    def round(self, multiplier: float) -> None:
-        """Minimise the outputs' squared error plus the Lagrange `multiplier` times the nats."""
-        tensors = zip(self._variables, self._originals, self._curvatures, strict=True)
-        for index, (variable, values, curvature) in enumerate(tensors):
-            if not values.any():
-                continue
-            if variable.name == "moving_variance":
-                relative = float(np.mean(curvature * values**2))
-                variable.assign(rounding.round_variances(values, relative, multiplier))
-                continue
-            widest = _WIDEST_KERNEL_STEP if index < self._kernel_count else _WIDEST_VECTOR_STEP
-            mean = float(curvature.mean())
-            if not variable.constraint and rounding.needs_floats(values, mean, multiplier):
-                variable.assign(rounding.round_as_floats(values, curvature, multiplier))
-                continue
-            gram = self._grams.get(id(variable))
-            if gram is not None and mean:
-                is_table = id(variable) in self._tables
-                matrix = values.T if is_table else values.reshape(len(gram), -1)
-                feedback = rounding.Feedback(matrix, gram, multiplier / mean)
-                levels = feedback.levels(step := feedback.best_step(widest))
-                levels = levels.T if is_table else levels.reshape(values.shape)
-            else:
-                levels, step = rounding.round_plainly(values, mean, multiplier, widest)
-            assign_tied(variable, np.multiply(levels, step, dtype=np.float32, order="C"))
+    def round(self, multiplier: float) -> float:
+        """Minimise the outputs' squared error plus the Lagrange `multiplier` times the nats.
+
+        Gives the entropy of the weights that are now on grids, in bits.
+        """
+        bits = sum(self._round(index, multiplier) for index in range(len(self._variables)))
         free_memory(self._model)
+        return bits
+
+    def _round(self, index: int, multiplier: float) -> float:
+        variable, values = self._variables[index], to_numpy(self._originals[index])
+        curvature = self._curvatures[index]
+        if not values.any():
+            return 0
+        if variable.name == "moving_variance":
+            relative = float(np.mean(curvature * values**2))
+            variable.assign(rounding.round_variances(values, relative, multiplier))
+            return 0
+        widest = _WIDEST_KERNEL_STEP if index < self._kernel_count else _WIDEST_VECTOR_STEP
+        mean = float(curvature.mean())
+        if not variable.constraint and rounding.needs_floats(values, mean, multiplier):
+            variable.assign(rounding.round_as_floats(values, curvature, multiplier))
+            return 0
+        gram = self._grams.get(id(variable))
+        if gram is None or not mean:
+            levels, step = rounding.round_plainly(values, mean, multiplier, widest)
+        elif id(variable) in self._tables:
+            counts = self._lookups.get(id(variable), np.ones(len(values)))
+            by_row = row_curvatures(curvature.ravel(), counts)
+            rounded, bits = round_table(values, gram, by_row, multiplier, widest)
+            assign_tied(variable, rounded)
+            return bits
+        else:
+            feedback = rounding.Feedback(values.reshape(len(gram), -1), gram, multiplier / mean)
+            levels = feedback.levels(step := feedback.best_step(widest)).reshape(values.shape)
+        assign_tied(variable, np.multiply(levels, step, dtype=np.float32, order="C"))
+        return order_zero_bits(count_levels(levels))
+
+
+def _unrounded(variable: keras.Variable, twin: keras.Variable | None) -> Any:
+    values = to_numpy(variable)
+    return twin if twin is not None and np.array_equal(to_numpy(twin), values) else values
 
 
 def _draws(calibration: Calibration) -> list[Any]:

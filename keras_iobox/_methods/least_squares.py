@@ -30,17 +30,17 @@ class Moments:
 
     def __init__(self) -> None:
         self._gram: Any = 0
-        self._rows = 0
+        self.rows = 0
 
     def add(self, rows: np.ndarray) -> None:
         """All axes after the first count as columns."""
         table = rows.reshape(len(rows), -1)
         self._gram += table.T @ table
-        self._rows += len(rows)
+        self.rows += len(rows)
 
     def mean_product(self) -> np.ndarray:
         """E[x x'], with shape (columns, columns)."""
-        return self._gram / self._rows
+        return self._gram / self.rows
 
 
 class InputStatistics(NamedTuple):

@@ -29,8 +29,11 @@ _MOST_LEVELS = 2000
 def _step(weights: np.ndarray, curvature: float, multiplier: float, widest: float) -> float:
     scale = rms(weights) or 1.0
     best = math.sqrt(_BALANCE * multiplier / curvature) if curvature > 0 else math.inf
-    finest = max(float(np.abs(weights).max()) / _MOST_LEVELS, 1e-20)
-    return grid_step(best, finest, widest * scale)
+    return grid_step(best, finest_step(weights), widest * scale)
+
+
+def finest_step(weights: np.ndarray) -> float:
+    return max(float(weights.max()), -float(weights.min()), 1e-17) / _MOST_LEVELS
 
 
 def round_plainly(
@@ -43,8 +46,7 @@ def round_plainly(
 
 def needs_floats(weights: np.ndarray, curvature: float, multiplier: float) -> bool:
     """Whether no grid is fine enough, as when a mean of 2,015 stands beside means of 0.1."""
-    finest = float(np.abs(weights).max()) / _MOST_LEVELS
-    return curvature * finest**2 > _BALANCE * multiplier
+    return curvature * finest_step(weights) ** 2 > _BALANCE * multiplier
 
 
 def round_as_floats(weights: np.ndarray, curvature: np.ndarray, multiplier: float) -> np.ndarray:
@@ -105,7 +107,7 @@ class Feedback:
         return steps[np.argmin(costs)]
 
     def levels(self, step: float) -> np.ndarray:
-        levels = np.empty(self._weights.shape, np.int32)
+        levels = np.empty(self._weights.shape, np.int16)
         for first in range(0, self._weights.shape[1], _COLUMNS_AT_ONCE):
             columns = slice(first, first + _COLUMNS_AT_ONCE)
             start, free = self._start(self._weights[:, columns])

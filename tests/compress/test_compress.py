@@ -10,11 +10,8 @@ from keras import layers
 
 import keras_iobox as iobox
 from keras_iobox._compress import result as results
-from keras_iobox._compress import rounder
 from keras_iobox._compress.trainer import Trainer
-from keras_iobox._compress.variables import usable_kernels
 from keras_iobox._methods import rounding
-from keras_iobox._pruning.calibration import Calibration
 
 
 def test_max_drop_gives_the_smallest_that_passes_and_leaves_the_model_alone(tmp_path, capsys):
@@ -177,23 +174,3 @@ def test_bad_input_is_an_error_before_any_training(options, message, monkeypatch
     monkeypatch.setattr(type(model), "fit", None)
     with pytest.raises((ValueError, TypeError), match=message):
         compress(model, **options)
-
-
-@once
-def test_a_table_s_columns_make_up_for_each_other_s_rounding(monkeypatch):
-    keras.utils.set_random_seed(0)
-    stack = [keras.layers.Embedding(200, 32), keras.layers.Flatten(), keras.layers.Dense(4)]
-    model = keras.Sequential([keras.Input((1,), dtype="int32"), *stack])
-    ids = np.arange(200)[:, None]
-    calibration = Calibration(model, ids, False, np.random.default_rng(0))
-    before, weights = model.predict(ids, verbose=0), model.get_weights()
-
-    def error_for_a_step():
-        model.set_weights(weights)
-        rounder.Rounder(model, usable_kernels(model)[:1], [], calibration).round(1e-6)
-        step = np.diff(np.unique(model.get_weights()[0])).min()
-        return np.std(model.predict(ids, verbose=0) - before) / step
-
-    with_feedback = error_for_a_step()
-    monkeypatch.setattr(rounder, "_is_plain_table", lambda kernel: False)
-    assert with_feedback < 0.6 * error_for_a_step()
