@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from keras_iobox._compress.augmentation import IMAGE_AXES
 from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.target import Costs
 from keras_iobox._compress.widths import narrowed
@@ -31,7 +32,6 @@ _WIDE_BLOCK = 16
 _NEXT_WIDTH = 0.96
 # A group with less than this share of its units has no capacity left to lose.
 _NEXT_TO_NOTHING = 1 / 8
-_IMAGE_AXES = 4
 # Random widths to measure at first. Bytes follow the first few terms, and latency needs all.
 _PROBES_FOR_BYTES, _PROBES_FOR_LATENCY = 3, 12
 _TERMS_FOR_BYTES = 3
@@ -110,7 +110,7 @@ class RankedUnits:
 
     def _shifts_in_integers(self, branch: Branch) -> bool:
         is_in_code = branch.tail[0] in self.units.graph.in_code
-        return len(branch.add.outputs[0].shape) == _IMAGE_AXES and not is_in_code
+        return len(branch.add.outputs[0].shape) == IMAGE_AXES and not is_in_code
 
 
 class WidthSearch:
