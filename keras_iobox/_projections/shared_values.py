@@ -22,7 +22,9 @@ class SharedValues(Projection):
 
     @classmethod
     def of(cls, values: np.ndarray) -> "SharedValues":
-        return cls(int(np.count_nonzero(np.unique(values))))
+        import pandas as pd  # Its `unique` sorts no copy of the values.
+
+        return cls(int(np.count_nonzero(pd.unique(values.ravel()))))
 
     def init(self, values: np.ndarray) -> Codebook:
         return codebook.existing(values)
