@@ -103,7 +103,6 @@ class FineTuner:
         self._trials, self._target, self._training = trials, trials.target, training
         self._steps, self._rows = training.epochs * data.steps, data.steps * data.batch_size
         self._rate_scale: float | None = None
-        self._float_rate = math.nan
         model, batches = widths.model, calibration.batches
         self.has_many_steps = self._steps >= _MANY_STEPS
         self._inputs = Batch(batches[0].x).arrays
@@ -122,8 +121,11 @@ class FineTuner:
     def can_train_on_grids(self, index: int) -> bool:
         """Whether that width bears a learning rate at which `RateAware` can do its work."""
         usual = peak_learning_rate(self._start(index).weight_rms, 1, self._steps)
-        self._float_rate = self._peak(index, 1, self._steps)
-        return self._float_rate > _TOO_LOW_FOR_GRIDS * usual
+        return self.float_rate(index) > _TOO_LOW_FOR_GRIDS * usual
+
+    def float_rate(self, index: int) -> float:
+        """The peak learning rate for that width's weights, if they are not rounded."""
+        return self._peak(index, 1, self._steps)
 
     def promising_changes(self) -> list[dict[str, Any]]:
         """Fields of `Settings` that are worth a run each, going by the runs so far."""
@@ -172,11 +174,11 @@ class FineTuner:
         self._overfits |= trial.assessment.metrics.get("loss", 0) > _OVERFITTING * abs(loss)
         return trial
 
-    def retrain(self, model: keras.Model) -> bool:
-        """In floats, at the rate that `can_train_on_grids` found. False if training diverges."""
+    def retrain(self, model: keras.Model, rate: float) -> bool:
+        """In floats. False if training diverges."""
         # A small shift leaves an image's class as it is, so it needs no run to prove its worth.
         augment = self._teacher.classifies and all(a.ndim == IMAGE_AXES for a in self._inputs)
-        return self._fit(model, self._float_rate, self._training.epochs, None, augment) is not None
+        return self._fit(model, rate, self._training.epochs, None, augment) is not None
 
     def _fit(
         self, model: keras.Model, peak: float, epochs: int, stage: RateAware | None, augment: bool

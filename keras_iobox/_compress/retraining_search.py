@@ -5,24 +5,36 @@ could not repair it. Rounding with error feedback does far less harm. Each narro
 from the one before.
 """
 
+from collections.abc import Callable
+
+import keras
+
 from keras_iobox._compress.budgets import SizeBudget
 from keras_iobox._compress.data import Data
-from keras_iobox._compress.fine_tuning import FineTuner
-from keras_iobox._compress.rounding_search import ROUNDED_BITS, RoundingSearch
+from keras_iobox._compress.huge_rounding_search import rounding_search
 from keras_iobox._compress.trials import RETRAINED, Trials
 from keras_iobox._compress.widths import Widths
 from keras_iobox._pruning.calibration import Calibration
 
 MOST_RUNS = 3
+# For a size, the best width leaves about this many bits a weight.
+_ROUNDED_BITS = 2
 # Each narrowing is expected to move the outputs by this distance, or after a failure by that much.
 STEP_DISTANCE, _CAUTIOUS_DISTANCE = 0.3, 0.1
 
 
 class RetrainingSearch:
+    """`retrain` trains a model in place, and says whether that succeeded."""
+
     def __init__(
-        self, tuner: FineTuner, data: Data, calibration: Calibration, trials: Trials, error: float
+        self,
+        retrain: Callable[[keras.Model], bool],
+        data: Data,
+        calibration: Calibration,
+        trials: Trials,
+        error: float,
     ) -> None:
-        self._tuner, self._data, self._calibration = tuner, data, calibration
+        self._retrain, self._data, self._calibration = retrain, data, calibration
         self._trials, self._error = trials, error
 
     def run(self, widths: Widths) -> None:
@@ -34,10 +46,10 @@ class RetrainingSearch:
     def _to_size(self, widths: Widths, size: float) -> None:
         for run in range(1, MOST_RUNS + 1):
             step = max(widths.expected_within(STEP_DISTANCE), 1)
-            goal = widths.filling(size, ROUNDED_BITS)
+            goal = widths.filling(size, _ROUNDED_BITS)
             is_last = goal <= step or run == MOST_RUNS
             model = widths.build(goal if is_last else step)
-            if not self._tuner.retrain(model):
+            if not self._retrain(model):
                 return
             widths = Widths(model, self._data.train)
             if is_last:
@@ -49,7 +61,7 @@ class RetrainingSearch:
         for _ in range(MOST_RUNS):
             best, index = self._trials.best, widths.expected_within(distance)
             model = widths.build(index)
-            if self._tuner.retrain(model) and self._trials.add(RETRAINED, model).within_budget:
+            if self._retrain(model) and self._trials.add(RETRAINED, model).within_budget:
                 widths = Widths(model, self._data.train)
                 self._round(widths)
                 if self._trials.best is best:
@@ -60,7 +72,7 @@ class RetrainingSearch:
                 return
 
     def _round(self, widths: Widths) -> None:
-        rounding = RoundingSearch(widths, self._calibration, self._trials)
+        rounding = rounding_search(widths, self._calibration, self._trials)
         rounding.error = self._error
         rounding.at_full_width()
         self._error = rounding.error

@@ -1,5 +1,7 @@
 """The search for the best model within a budget, in the order that the guide gives."""
 
+import functools
+
 import keras
 
 from keras_iobox._compress.budgets import SizeBudget, is_no_larger
@@ -7,8 +9,8 @@ from keras_iobox._compress.data import Data, Training
 from keras_iobox._compress.device_search import DeviceSearch
 from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.fine_tuning import FineTuner
+from keras_iobox._compress.huge_rounding_search import rounding_search
 from keras_iobox._compress.retraining_search import MOST_RUNS, STEP_DISTANCE, RetrainingSearch
-from keras_iobox._compress.rounding_search import RoundingSearch
 from keras_iobox._compress.trials import Trials
 from keras_iobox._compress.tuning_search import MOST_SIZES, MOST_WIDTHS, search_sizes, search_widths
 from keras_iobox._compress.widths import Widths
@@ -35,7 +37,7 @@ def search(
 
     # 1. Rank the units, which gives ever narrower models.
     widths = Widths(model, data.train)
-    rounding = RoundingSearch(widths, calibration, trials)
+    rounding = rounding_search(widths, calibration, trials)
 
     if epochs:
         # One more may go to other settings.
@@ -51,7 +53,8 @@ def search(
         first = widths.expected_within(STEP_DISTANCE)
         if tuner.has_few_rows and not tuner.can_train_on_grids(first):
             trials.progress.expect(MOST_RUNS * _ROUGH_TRIALS, MOST_RUNS * epochs)
-            RetrainingSearch(tuner, data, calibration, trials, rounding.error).run(widths)
+            retrain = functools.partial(tuner.retrain, rate=tuner.float_rate(first))
+            RetrainingSearch(retrain, data, calibration, trials, rounding.error).run(widths)
         elif isinstance(budget, SizeBudget):
             search_widths(tuner, widths, budget)
         else:

@@ -72,13 +72,6 @@ class Widths:
         """Like `narrowest_within`, from the estimates alone. They are low if the rows are few."""
         return max(sum(removal.distance <= distance for removal in self._removals) - 1, 0)
 
-    def safely_within(self, distance: float) -> int:
-        """Like `narrowest_within`. It takes few refits, and may be wider."""
-        index = self.expected_within(distance)
-        while self._refit(index).distance > distance:
-            index -= 1
-        return index
-
     def filling(self, size: float, bits_per_weight: float) -> int:
         """The last index with enough weights to fill `size` bytes."""
         weights = 8 * size / bits_per_weight

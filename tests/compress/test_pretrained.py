@@ -124,9 +124,9 @@ def test_at_a_low_rate_and_few_rows_it_retrains_in_floats_and_then_rounds(budget
     monkeypatch.setattr(retraining_search, "MOST_RUNS", 2)
     monkeypatch.setattr(rounding_search, "_THOROUGH_HALVINGS", 2)
 
-    def spy(tuner, model):
+    def spy(tuner, model, rate):
         started_from.append(model.evaluate(*VALIDATION, verbose=0)[0])
-        return retrain(tuner, model)
+        return retrain(tuner, model, rate)
 
     monkeypatch.setattr(fine_tuning.FineTuner, "retrain", spy)
     result = compress(trained(epochs=1), epochs=3, learning_rate=0.02, monitor="loss", **budget)

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from keras_iobox._compress import rounding_search
+from keras_iobox._compress import huge_rounding_search, rounded_width
 from keras_iobox._compress.budgets import QualityBudget, SizeBudget
 from keras_iobox._compress.fine_tuning import Settings
-from keras_iobox._compress.rounding_search import RoundingSearch
+from keras_iobox._compress.target import Format
 from keras_iobox._compress.tuning_search import search_sizes, search_widths
 
 
@@ -21,13 +21,10 @@ def trial(size, risk, within_budget):
 class Widths(list):
     """The size of each width's file. A model is its size and the error that it was rounded with."""
 
-    builds = 0
+    builds, model = 0, None
 
     def narrowest_within(self, distance):
         return 2
-
-    def safely_within(self, distance):
-        return 1
 
     def for_size(self, size, bits_per_weight):
         return 0 if bits_per_weight < 1 else 3
@@ -96,18 +93,18 @@ def rounding_on_stand_ins(monkeypatch, budget, parameters):
     def size(model):
         return model.size * (1 - model.error)
 
-    def add(method, model, margin):
+    def add(method, model, margin, file):
         tried.append((model.index, model.error))
         passes = budget.fits(size(model)) if isinstance(budget, SizeBudget) else model.error <= 0.1
         return trial(size(model), model.error / 0.1, passes)
 
-    monkeypatch.setattr(rounding_search, "Rounder", rounder)
+    monkeypatch.setattr(rounded_width, "Rounder", rounder)
     for name in ("usable_kernels", "vectors"):
-        monkeypatch.setattr(rounding_search, name, lambda model: [])
+        monkeypatch.setattr(rounded_width, name, lambda model: [])
     tried, widths = [], Widths([900, 800, 700, 600, 650, 500, 600, 700, 100])
     original = SimpleNamespace(parameters=parameters)
     trials = SimpleNamespace(budget=budget, original=original, add=add, size=size)
-    return RoundingSearch(widths, None, trials), widths, tried
+    return huge_rounding_search.rounding_search(widths, None, trials), widths, tried
 
 
 @pytest.mark.parametrize(
@@ -124,10 +121,10 @@ def test_rounding_walks_while_it_gains_and_builds_no_width_twice(parameters, vis
     assert widths.builds == len(visited)
 
 
-def test_a_large_model_gets_one_safe_width_and_few_trials(monkeypatch):
+def test_a_large_model_keeps_its_width_and_gets_few_trials(monkeypatch):
     search, _, tried = rounding_on_stand_ins(monkeypatch, QualityBudget(), 10**7)
     search.thoroughly()
-    assert [index for index, _ in tried] == [1] * 4
+    assert [index for index, _ in tried] == [0] * 4
     assert search.error == pytest.approx(0.08)
 
 
@@ -144,11 +141,43 @@ def test_a_large_model_fills_a_size_in_few_roundings(most):
         return 1e6 + 5e7 / 16 * math.log2(1 + 30 / error)
 
     asked = []
-    error = rounding_search._error_for_size(size_at, most, 0.01, 5 * 10**7)
+    error = huge_rounding_search._error_for_size(size_at, most, 0.01, 5 * 10**7)
     assert len(asked) <= 6
     assert 0.97 * most <= size_at(error) <= most
 
 
+@pytest.mark.parametrize(
+    ("beside", "per_bit", "most_files"), [(0, 1, 1), (9e6, 1, 2), (1e5, 3, 3), (1e5, 0.7, 3)]
+)
+def test_a_large_model_writes_files_only_to_check_its_estimate(beside, per_bit, most_files):
+    def bits(error):
+        return 5e7 / 2 * math.log2(1 + 30 / error)
+
+    def write(error):
+        sizes.append(beside + per_bit * bits(error) / 8)
+        return SimpleNamespace(costs=SimpleNamespace(bytes=sizes[-1]))
+
+    sizes, scored = [], []
+    width = SimpleNamespace(bits=bits, model=lambda error: error, stop_rounding=lambda: None)
+    width.trial = lambda error, file: scored.append(file.costs.bytes)
+    trials = SimpleNamespace(budget=SizeBudget(1e7), write=write)
+    trials.original, trials.target = SimpleNamespace(parameters=5 * 10**7), Format(None)
+    huge_rounding_search.rounding_search(None, None, trials)._fill(width, 1e7)
+    assert len(sizes) <= most_files
+    assert scored == [pytest.approx(0.985e7, abs=0.015e7)]
+
+
+def test_a_size_that_the_grids_jump_over_ends_the_search_soon():
+    def size_at(error):
+        asked.append(error)
+        return 5e7 / 16 * math.log2(1 + 30 / error) * (1.1 if error < 1 else 0.9)
+
+    asked = []
+    error = huge_rounding_search._error_for_size(size_at, 1.55e7, 0.01, 5 * 10**7)
+    assert len(asked) <= 7
+    assert 1 <= error < 1.15
+
+
 def test_a_size_out_of_reach_ends_at_the_smallest_file():
-    error = rounding_search._error_for_size(lambda error: 500 + 1 / error, 100, 0.01, 1000)
+    error = huge_rounding_search._error_for_size(lambda error: 500 + 1 / error, 100, 0.01, 1000)
     assert 1 / error < 0.01
