@@ -24,11 +24,11 @@ _SIZE_STEP, _ENOUGH_RISK = 1.08, 0.75
 # Risk grows about as the error does, so one far over the budget skips up to this many steps.
 _LONGEST_STRIDE = 3
 # For a size, the file should fill this share of it.
-_FULL_ENOUGH = 0.97
+_FULL_ENOUGH = 0.985
 # In logarithms: the most that the error changes at once, and a slope of size that gains nothing.
 _LONGEST_STEP, _FLAT_SLOPE = 7, -0.002
-# Errors within this factor give grids that differ by a tenth of a bit.
-_SAME_ERROR = 1.15
+# Errors within this factor give grids that differ by a twentieth of a bit.
+_SAME_ERROR = 1.07
 
 
 def rounding_search(widths: Widths, calibration: Calibration, trials: Trials) -> RoundingSearch:
@@ -99,9 +99,14 @@ def _error_for_size(
     slope = -min(weights / 8 / math.sqrt(size * aim), 1 / 2) / math.log(ERROR_FACTOR)
     sizes = {error: size}
     for _ in range(FULL_REACH):
-        if _FULL_ENOUGH * most <= size <= most or _size_jumps(sizes, most):
+        too_fine = max((own for own in sizes if sizes[own] > most), default=0.0)
+        fitting = min((own for own in sizes if sizes[own] <= most), default=math.inf)
+        # The size jumps where a large grid changes, and may skip the aim.
+        if _FULL_ENOUGH * most <= size <= most or fitting < _SAME_ERROR * too_fine:
             break
         step = np.clip(math.log(aim / size) / slope, -_LONGEST_STEP, _LONGEST_STEP)
+        if not too_fine < error * math.exp(step) < fitting:
+            step = math.log(math.sqrt(too_fine * fitting) / error)
         error, before = error * math.exp(step), size
         size = sizes[error] = size_at(error)
         if (found := math.log(size / before) / step) < _FLAT_SLOPE:
@@ -111,10 +116,3 @@ def _error_for_size(
         else:
             slope /= 2
     return min(sizes, key=lambda own: (max(sizes[own], most), -sizes[own]))
-
-
-def _size_jumps(sizes: dict[float, float], most: float) -> bool:
-    """Whether nearly the same error is too fine and too coarse, as when a large grid changes."""
-    too_fine = [error for error, size in sizes.items() if size > most]
-    fitting = [error for error in sizes if error not in too_fine]
-    return min(fitting, default=math.inf) < _SAME_ERROR * max(too_fine, default=0)

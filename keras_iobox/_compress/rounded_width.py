@@ -37,7 +37,11 @@ class RoundedWidth:
 
     def trial(self, error: float, file: File | None = None) -> Trial:
         if error not in self.tried:
-            self.tried[error] = self._trials.add(ROUNDED, self.model(error), _MARGIN_FOR_LUCK, file)
+            model = self.model(error)
+            will_change = self._rounder is not None
+            self.tried[error] = self._trials.add(
+                ROUNDED, model, _MARGIN_FOR_LUCK, file, will_change
+            )
             self._sizes[error] = self.tried[error].bytes
         return self.tried[error]
 

@@ -46,11 +46,17 @@ class Trials:
         self._contenders: dict[Trial, _Contender] = {}
 
     def add(
-        self, method: str, model: keras.Model, margin: float = 0, file: File | None = None
+        self,
+        method: str,
+        model: keras.Model,
+        margin: float = 0,
+        file: File | None = None,
+        will_change: bool = False,
     ) -> Trial:
         """The first model is the original. Each drop must pass by `margin` standard errors.
 
-        `file` is what `write` gave for the model as it is now, if that is at hand.
+        `file` is what `write` gave for the model as it is now, if that is at hand. If the model
+        `will_change` afterwards, its weights are kept for as long as it may win.
         """
         content, (size, latency, ram), predictor = file or self.write(model)
         free_memory(model)
@@ -62,13 +68,14 @@ class Trials:
                 assessment = self.evaluator.assess(
                     predictor, isinstance(self.budget, QualityBudget)
                 )
+        free_memory(model)
         speedup = (self.original.latency if self.all else latency) / latency
         within_budget = self.budget.is_met(size, speedup, assessment, margin)
         parameters = model.count_params()
         trial = Trial(method, parameters, size, assessment, within_budget, latency, speedup, ram)
         contenders = self._shortlist([*self._contenders, trial])
         if trial in contenders:
-            weights = model.get_weights() if method == ROUNDED else None
+            weights = model.get_weights() if will_change else None
             self._contenders[trial] = _Contender(
                 model, weights, None if is_lossless_original else content
             )

@@ -93,7 +93,7 @@ def rounding_on_stand_ins(monkeypatch, budget, parameters):
     def size(model):
         return model.size * (1 - model.error)
 
-    def add(method, model, margin, file):
+    def add(method, model, margin, file, will_change):
         tried.append((model.index, model.error))
         passes = budget.fits(size(model)) if isinstance(budget, SizeBudget) else model.error <= 0.1
         return trial(size(model), model.error / 0.1, passes)
@@ -143,7 +143,7 @@ def test_a_large_model_fills_a_size_in_few_roundings(most):
     asked = []
     error = huge_rounding_search._error_for_size(size_at, most, 0.01, 5 * 10**7)
     assert len(asked) <= 6
-    assert 0.97 * most <= size_at(error) <= most
+    assert 0.985 * most <= size_at(error) <= most
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_a_large_model_writes_files_only_to_check_its_estimate(beside, per_bit, 
     trials.original, trials.target = SimpleNamespace(parameters=5 * 10**7), Format(None)
     huge_rounding_search.rounding_search(None, None, trials)._fill(width, 1e7)
     assert len(sizes) <= most_files
-    assert scored == [pytest.approx(0.985e7, abs=0.015e7)]
+    assert scored == [pytest.approx(0.9925e7, abs=0.0075e7)]
 
 
 def test_a_size_that_the_grids_jump_over_ends_the_search_soon():
@@ -174,8 +174,8 @@ def test_a_size_that_the_grids_jump_over_ends_the_search_soon():
 
     asked = []
     error = huge_rounding_search._error_for_size(size_at, 1.55e7, 0.01, 5 * 10**7)
-    assert len(asked) <= 7
-    assert 1 <= error < 1.15
+    assert len(asked) <= 8
+    assert 1 <= error < 1.07
 
 
 def test_a_size_out_of_reach_ends_at_the_smallest_file():
