@@ -82,8 +82,8 @@ def compress(
         mode: `"min"` or `"max"`, for a metric whose direction Keras cannot tell.
         layers: Layers, names or a predicate: the only ones to change. By default, all.
         epochs: Of fine-tuning, for each candidate. By default 10, or up to 100 for a small model
-            on small data; for `max_bytes`, a tiny model's last run may take four times as many.
-            With 0 nothing is trained.
+            on small data; for `max_bytes`, a tiny model's last run may take up to ten times as
+            many. With 0 nothing is trained.
         learning_rate: Adam's peak rate in fine-tuning. By default a few steps find one.
         verbose: 1 shows a progress bar, 2 a line for each model tried, and 0 nothing.
         **fit_options: `batch_size`, `steps_per_epoch`, `validation_steps` and `class_weight`.

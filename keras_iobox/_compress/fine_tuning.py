@@ -48,11 +48,12 @@ _SHARE_OF_GAIN = 0.4
 _TOO_LOW_FOR_GRIDS = 1 / 8
 # A model overfits if its validation loss is this many times its training loss.
 _OVERFITTING = 2
-# A run of this many steps thins out a wide model by itself, and a narrower one does worse.
-_MANY_STEPS = 3000
-# A longer run has this many times the epochs, if that takes no more multiply-adds than a minute
-# on one core allows.
-_LONGER, _MOST_MULTIPLY_ADDS = 4, 3e11
+# A run of this many steps thins out a wide model by itself, so a narrower one does worse. It also
+# does better at the gentler rate, which a shorter run only may.
+_MANY_STEPS, _GENTLER = 3000, 0.5
+# A longer run has this many times the epochs, or on data for many steps that many, if it takes no
+# more multiply-adds than a minute on one core allows.
+_LONGER, _LONGEST, _MOST_MULTIPLY_ADDS = 4, 10, 4e11
 # The learning rate rises for one step in this many, while Adam's moments are still poor.
 _STEPS_PER_WARMUP_STEP = 50
 # A long memory averages out the noise of rounding, but a fit must last this many memories.
@@ -127,14 +128,18 @@ class FineTuner:
         """The peak learning rate for that width's weights, if they are not rounded."""
         return self._peak(index, 1, self._steps)
 
+    def first_settings(self) -> Settings:
+        is_gentle = self.has_many_steps and self._training.learning_rate is None
+        return Settings(rate_factor=_GENTLER if is_gentle else 1)
+
     def promising_changes(self) -> list[dict[str, Any]]:
         """Fields of `Settings` that are worth a run each, going by the runs so far."""
         model = self._widths.model
         if model.count_params() > LARGE_MODEL:
             return []
         changes: list[dict[str, Any]] = []
-        if self._training.learning_rate is None:
-            changes.append({"rate_factor": 0.5})
+        if self._training.learning_rate is None and not self.has_many_steps:
+            changes.append({"rate_factor": _GENTLER})
         has_floats = any(a.dtype.kind == "f" for a in self._inputs)
         if self._overfits and has_floats and trains_plainly(model):
             changes.append({"augment": True})
@@ -147,11 +152,12 @@ class FineTuner:
         model = self._widths.build(index)
         uses = multiplications(model, self._calibration.batches[0].x)
         a_row = sum(uses.get(id(own), 0) * math.prod(own.shape) for own in model.weights)
-        is_quick = a_row * self._rows * self._training.epochs * _LONGER <= _MOST_MULTIPLY_ADDS
-        if not is_quick:
+        affordable = _MOST_MULTIPLY_ADDS / max(a_row * self._rows * self._training.epochs, 1)
+        factor = int(min(affordable, _LONGEST if self.has_many_steps else _LONGER))
+        if factor < _LONGER:
             return None
-        self._trials.progress.expect(1, _LONGER * self._training.epochs)
-        return settings._replace(epochs_factor=_LONGER)
+        self._trials.progress.expect(1, factor * self._training.epochs)
+        return settings._replace(epochs_factor=factor)
 
     def tune(self, index: int, size: float, settings: Settings) -> Trial | None:
         """None if `size` leaves nothing for the kernels at that width, or if training diverges."""

@@ -56,7 +56,7 @@ def _best_settings(
     tuner: FineTuner, index: int, size: float, rank: Callable[[Trial], Any]
 ) -> tuple[Settings, Trial | None]:
     """The usual run, and then each promising change, which stays if it gives a lower `rank`."""
-    settings = Settings()
+    settings = tuner.first_settings()
     best = tuner.tune(index, size, settings)
     for change in tuner.promising_changes():
         changed = settings._replace(**change)

@@ -1,5 +1,7 @@
 """`compress` on what people start from: frozen layers, adapters, and few labels or none."""
 
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from helpers import array, distinct, kernel, once, predict
 from keras import layers
 
 import keras_iobox as iobox
-from keras_iobox._compress import fine_tuning, retraining_search, rounding_search
+from keras_iobox._compress import fine_tuning, retraining_search, rounding_search, tuning_search
 from keras_iobox._compress.progress import Progress
 from keras_iobox._keras_internals.lora import merge_lora
 
@@ -91,6 +93,30 @@ def test_a_rate_that_would_destroy_the_model_is_lowered(monkeypatch):
     result = compress(trained(), max_bytes=500, epochs=2)
     assert 0.01 < used[0] < 0.5
     assert result.trials.query("method == 'fine-tuned'")["score"].max() > 0.8 * result.baseline
+
+
+@once
+@pytest.mark.parametrize(("many_steps", "rates", "last_epochs"), [(1, [1], 20), (999, [2, 1], 8)])
+def test_a_run_of_many_steps_starts_gently_and_may_go_on_longer(
+    many_steps, rates, last_epochs, monkeypatch
+):
+    def fit(tuner, model, peak, epochs, stage, augment):
+        runs.append((peak, epochs))
+
+    def search(tuner, widths, budget):
+        settings, _ = tuning_search._best_settings(tuner, 0, 900, None)
+        tuner.tune(0, 900, tuner.longer(0, settings))
+
+    runs, searching = [], sys.modules["keras_iobox._compress.search"]
+    monkeypatch.setattr(fine_tuning, "_MANY_STEPS", many_steps)
+    monkeypatch.setattr(fine_tuning.FineTuner, "_peak", lambda *_: 2)
+    monkeypatch.setattr(fine_tuning.FineTuner, "_fit", fit)
+    monkeypatch.setattr(searching, "search_widths", search)
+    monkeypatch.setattr(searching, "_is_out_of_reach", lambda *_: True)
+    monkeypatch.setattr(sys.modules[iobox.compress.__module__], "_default_epochs", lambda *_: 2)
+    compress(trained(), max_bytes=900, epochs=None)
+    assert runs[:-1] == [(rate, 2) for rate in rates]
+    assert runs[-1][1] == last_epochs
 
 
 @once

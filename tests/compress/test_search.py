@@ -45,6 +45,9 @@ class Tuner:
     def size_beside_kernels(self, index):
         return 90 if index == 0 else 10
 
+    def first_settings(self):
+        return Settings()
+
     def promising_changes(self):
         return [{"rate_factor": 0.5}, {"augment": True}]
 
