@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import keras_iobox as iobox
+from keras_iobox._training.stage import Stage
 
 PAGE = Path(__file__).with_name("api.md")
 
@@ -37,7 +38,8 @@ def sections(name, item, level="##"):
     yield f"{level} {name}\n\n`{call(name, item)}`\n\n{markdown(inspect.getdoc(item))}\n"
     for member, value in vars(item).items() if isinstance(item, type) else ():
         function = getattr(value, "__func__", value)
-        if inspect.isfunction(function) and function.__doc__ and not member.startswith("_"):
+        is_internal = member.startswith("_") or (issubclass(item, Stage) and hasattr(Stage, member))
+        if inspect.isfunction(function) and function.__doc__ and not is_internal:
             yield from sections(f"{name}.{member}", getattr(item, member), "###")
 
 
