@@ -138,7 +138,7 @@ class Teacher:
             gain = constant["loss"] - own["loss"]
         if gain > 0:  # One that knows no more than a constant has nothing to teach.
             self.terms = _terms(outputs, heads, gain)
-        # Not `trainable = False`, which would reach the layers that it shares with the original.
+        # Not `trainable = False`, which would reach inner layers that it shares with the original.
         for variable in self.model.trainable_variables:
             variable.trainable = False
 
