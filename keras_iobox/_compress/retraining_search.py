@@ -11,6 +11,7 @@ import keras
 
 from keras_iobox._compress.budgets import SizeBudget
 from keras_iobox._compress.data import Data
+from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.huge_rounding_search import rounding_search
 from keras_iobox._compress.trials import RETRAINED, Trials
 from keras_iobox._compress.widths import Widths
@@ -57,15 +58,21 @@ class RetrainingSearch:
                 return
 
     def _within_quality(self, widths: Widths) -> None:
-        distance = STEP_DISTANCE
-        for _ in range(MOST_RUNS):
-            best, index = self._trials.best, widths.expected_within(distance)
-            model = widths.build(index)
-            if self._retrain(model) and self._trials.add(RETRAINED, model).within_budget:
+        distance, promising = STEP_DISTANCE, None
+        for run in range(MOST_RUNS):
+            best = self._trials.best
+            if promising is None:
+                model = widths.build(index := widths.expected_within(distance))
+            else:
+                model, promising = promising, None
+            trial = self._trials.add(RETRAINED, model) if self._retrain(model) else None
+            if trial is not None and trial.within_budget:
                 widths = Widths(model, self._data.train)
                 self._round(widths)
                 if self._trials.best is best:
                     return
+            elif trial is not None and not run and _seems_better(trial):
+                promising, distance = model, _CAUTIOUS_DISTANCE  # More training may prove it.
             elif widths.expected_within(_CAUTIOUS_DISTANCE) < index:
                 distance = _CAUTIOUS_DISTANCE
             else:
@@ -76,3 +83,7 @@ class RetrainingSearch:
         rounding.error = self._error
         rounding.at_full_width()
         self._error = rounding.error
+
+
+def _seems_better(trial: Trial) -> bool:
+    return all(finding.drop.mean < 0 for finding in trial.assessment.findings)
