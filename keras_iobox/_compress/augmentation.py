@@ -3,6 +3,7 @@
 import keras
 from keras import ops
 
+from keras_iobox._data import Batch, Replayed, map_arrays, to_numpy, to_tensors
 from keras_iobox._methods.device import Tensor
 
 IMAGE_AXES = 4
@@ -20,6 +21,17 @@ def augmented(inputs: Tensor, seed: keras.random.SeedGenerator) -> Tensor:
         return _shifted(inputs, seed)
     draws = keras.random.uniform(ops.shape(inputs), seed=seed)
     return ops.where(draws < _SWAPPED_SHARE, ops.roll(inputs, 1, axis=0), inputs)
+
+
+def are_images(batch: Batch) -> bool:
+    return all(a.ndim == IMAGE_AXES and a.dtype.kind == "f" for a in Batch(batch.x).arrays)
+
+
+def with_shifted_copies(batches: list[Batch], copies: int) -> Replayed:
+    """The images of `batches`, as they are and then that many times shifted."""
+    seed, inputs = keras.random.SeedGenerator(0), [batch.x for batch in batches]
+    shifted = map_arrays(lambda own: to_numpy(_shifted(to_tensors(own), seed)), copies * inputs)
+    return Replayed([(own,) for own in (*inputs, *shifted)])
 
 
 def _shifted(images: Tensor, seed: keras.random.SeedGenerator) -> Tensor:

@@ -84,7 +84,8 @@ class HugeRoundingSearch(RoundingSearch):
         return round(np.clip(steps, 1, _LONGEST_STRIDE))
 
     def _are_close(self, width: RoundedWidth, fine: float, coarse: float) -> bool:
-        is_near_the_edge = width.tried[fine].riskiest.risk > _ENOUGH_RISK
+        trial = width.tried[fine]  # A retrained model may be small by now, and its trials quick.
+        is_near_the_edge = trial.parameters > _HUGE_MODEL and trial.riskiest.risk > _ENOUGH_RISK
         return is_near_the_edge or width.size(fine) <= _SIZE_STEP * width.size(coarse)
 
 

@@ -1,6 +1,7 @@
 """`compress` on what people start from: frozen layers, adapters, and few labels or none."""
 
 import sys
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -13,6 +14,7 @@ import keras_iobox as iobox
 from keras_iobox._compress import fine_tuning, retraining_search, rounding_search, tuning_search
 from keras_iobox._compress.progress import Progress
 from keras_iobox._keras_internals.lora import merge_lora
+from keras_iobox._pruning.calibration import Calibration
 
 
 def with_backbone():
@@ -161,3 +163,18 @@ def test_at_a_low_rate_and_few_rows_it_retrains_in_floats_and_then_rounds(budget
     assert result.bytes < result.trials["bytes"][0] / 3
     if not budget:  # The second run starts from the first one's model.
         assert started_from[1] < 0.9 * started_from[0]
+
+
+def test_few_images_are_joined_by_shifted_copies_to_narrow_and_round_by():
+    model = keras.Sequential([keras.Input((32, 32, 1)), layers.Conv2D(2, 3)])
+    ramps = np.tile(np.arange(32, dtype="f")[:, None, None], (64, 1, 32, 1))
+    calibration = Calibration(model, ramps, False, np.random.default_rng(0))
+    search = retraining_search.RetrainingSearch(
+        None, SimpleNamespace(train=ramps), calibration, None, 1
+    )
+    search._with_more_images(SimpleNamespace(model=model))
+    images = np.concatenate([batch.x for batch in search._calibration.batches])
+    shifts = images[:, 16, 0, 0] - 16
+    assert len(images) == 3 * 64
+    assert 64 <= (shifts == 0).sum() < 160
+    assert set(shifts) <= {-2, -1, 0, 1, 2}

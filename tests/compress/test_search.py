@@ -99,7 +99,9 @@ def rounding_on_stand_ins(monkeypatch, budget, parameters):
     def add(method, model, margin, file, will_change):
         tried.append((model.index, model.error))
         passes = budget.fits(size(model)) if isinstance(budget, SizeBudget) else model.error <= 0.1
-        return trial(size(model), model.error / 0.1, passes)
+        return SimpleNamespace(
+            **vars(trial(size(model), model.error / 0.1, passes)), **vars(original)
+        )
 
     monkeypatch.setattr(rounded_width, "Rounder", rounder)
     for name in ("usable_kernels", "vectors"):
