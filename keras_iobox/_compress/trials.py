@@ -75,7 +75,7 @@ class Trials:
         trial = Trial(method, parameters, size, assessment, within_budget, latency, speedup, ram)
         contenders = self._shortlist([*self._contenders, trial])
         if trial in contenders:
-            weights = model.get_weights() if will_change else None
+            weights = list(map(_kept, model.weights)) if will_change else None
             self._contenders[trial] = _Contender(
                 model, weights, None if is_lossless_original else content
             )
@@ -106,7 +106,8 @@ class Trials:
     def best_model(self) -> keras.Model:
         model, weights, _ = self._contenders[self.best]
         if weights is not None:
-            model.set_weights(weights)
+            for variable, values in zip(model.weights, weights, strict=True):
+                variable.assign(values.astype(variable.dtype))
         return model
 
     def best_file(self) -> bytes:
@@ -130,6 +131,16 @@ class Trials:
             f"{speed}{self.evaluator.monitor} {trial.assessment.monitored.score:.4g}"
         )
         return line if trial.within_budget else f"{line} ({self.budget.why_not_met(trial)})"
+
+
+def _kept(variable: keras.Variable) -> np.ndarray:
+    """Its values, in half the memory if that loses nothing, as on most grids."""
+    values = keras.ops.convert_to_numpy(variable)
+    if values.dtype != np.float32:
+        return values
+    with np.errstate(over="ignore"):
+        halved = values.astype(np.float16)
+    return halved if np.array_equal(halved, values) else values
 
 
 def _unfaithfulness(trial: Trial) -> float:
