@@ -31,7 +31,7 @@ def test_text_goes_in_and_the_vocabulary_stays(as_dataset, tmp_path):
     rng = np.random.default_rng(0)
     x = np.array([" ".join(f"w{n + 12 * k}" for n in rng.integers(14, size=6)) for k in Y], object)
     (words := layers.TextVectorization(output_sequence_length=6)).adapt(x)
-    stack = [words, layers.Embedding(42, 8), layers.GlobalAveragePooling1D()]
+    stack = [words, layers.Embedding(42, 32), layers.GlobalAveragePooling1D()]
     model = keras.Sequential([keras.Input((), dtype="string"), *stack, layers.Dense(3, "softmax")])
     compiled(model).fit(x, Y, epochs=3, verbose=0)
     data = tf.data.Dataset.from_tensor_slices((x, Y)).batch(32) if as_dataset else (x, Y)
