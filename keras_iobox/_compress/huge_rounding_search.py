@@ -9,11 +9,7 @@ import numpy as np
 from keras_iobox._compress.budgets import SizeBudget
 from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.rounded_width import RoundedWidth
-from keras_iobox._compress.rounding_search import (
-    ERROR_FACTOR,
-    FULL_REACH,
-    RoundingSearch,
-)
+from keras_iobox._compress.rounding_search import ERROR_FACTOR, FULL_REACH, RoundingSearch
 from keras_iobox._compress.trials import Trials
 from keras_iobox._compress.widths import MANY_BITS, Widths
 from keras_iobox._pruning.calibration import Calibration
@@ -48,7 +44,7 @@ class HugeRoundingSearch(RoundingSearch):
         return 0
 
     def _try_other_widths(self, index: int, first: Trial) -> None:
-        pass
+        """None: each would take minutes."""
 
     def _find_edge(self, width: RoundedWidth, halvings: int) -> None:
         if not isinstance(self._budget, SizeBudget):

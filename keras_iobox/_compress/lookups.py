@@ -4,14 +4,14 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
 
-from keras_iobox._data import Batch, to_numpy, to_tensors
+from keras_iobox._data import Batch, is_text, to_numpy, to_tensors
 from keras_iobox._graph.layers import Kernel, kernels
 from keras_iobox._graph.probes import inference, together
 from keras_iobox._keras_internals.layers import on_call
@@ -37,9 +37,9 @@ def count_lookups(
     lookups, weights_before = _until_last_lookup(model, tables, calibration.batches[0])
     lookups_left = 0
 
-    def count(table: keras.Variable, ids: Any) -> None:
+    def count(table: keras.Variable, ids: np.ndarray) -> None:
         nonlocal lookups_left
-        np.add.at(counts[id(table)], to_numpy(ids).astype(int) % table.shape[0], 1)
+        np.add.at(counts[id(table)], ids.astype(int) % table.shape[0], 1)
         if not (lookups_left := lookups_left - 1):
             raise _Counted
 
@@ -75,13 +75,17 @@ def _until_last_lookup(
     return len(before), max(before, default=0)
 
 
-def _on_lookup(tables: Sequence[Kernel], action: Callable[[keras.Variable, Any], None]) -> Any:
-    def watch(
-        table: Kernel, call: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        outputs = call(inputs, *args, **kwargs)
-        if len(outputs.shape) > len(inputs.shape):  # Else it serves as a model's output head.
-            action(table.variable, inputs)
+def _on_lookup(
+    tables: Sequence[Kernel], action: Callable[[keras.Variable, Any], None]
+) -> AbstractContextManager:
+    def watch(table: Kernel, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        outputs = call(*args, **kwargs)
+        ids, rows = (keras.tree.flatten(own)[0] for own in ([*args, *kwargs.values()], outputs))
+        # A subclass may take other inputs, and a language model's table is its output head too.
+        if tuple(rows.shape) == (*ids.shape, table.variable.shape[1]):
+            ids = to_numpy(ids)
+            if not is_text(ids):
+                action(table.variable, ids)
         return outputs
 
     return together(on_call(own.layer_path.layer, functools.partial(watch, own)) for own in tables)

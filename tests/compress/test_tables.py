@@ -59,6 +59,20 @@ def test_each_lookup_of_a_shared_table_counts_and_its_use_as_a_head_does_not():
     assert list(counts / counts.sum()) == [15 / 40, 5 / 40, 0, 0, 20 / 40, 0]
 
 
+def test_a_subclass_that_does_more_than_look_up_gets_no_counts():
+    class Bag(layers.Embedding):
+        def call(self, pair):
+            return keras.ops.sum(super().call(pair[0]) * pair[1][..., None], axis=1)
+
+        def compute_output_spec(self, pair):
+            return keras.KerasTensor((None, 4))
+
+    ids, amounts = keras.Input((3,), dtype="int32"), keras.Input((3,))
+    model = keras.Model([ids, amounts], Bag(6, 4, autocast=False)([ids, amounts]))
+    (counts,) = counted(model, [np.ones((20, 3), "int32"), np.ones((20, 3), "f")])
+    assert not counts.any()
+
+
 def test_tokens_are_counted_beyond_the_sample_without_running_the_rest_of_the_model():
     class Spy(layers.Identity):
         rows = 0
