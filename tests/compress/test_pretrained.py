@@ -167,14 +167,14 @@ def test_at_a_low_rate_and_few_rows_it_retrains_in_floats_and_then_rounds(budget
 
 def test_few_images_are_joined_by_shifted_copies_to_narrow_and_round_by():
     model = keras.Sequential([keras.Input((32, 32, 1)), layers.Conv2D(2, 3)])
-    ramps = np.tile(np.arange(32, dtype="f")[:, None, None], (64, 1, 32, 1))
+    ramps = np.tile(np.arange(32 * 32, dtype="f").reshape(32, 32, 1), (64, 1, 1, 1))
     calibration = Calibration(model, ramps, False, np.random.default_rng(0))
     search = retraining_search.RetrainingSearch(
         None, SimpleNamespace(train=ramps), calibration, None, 1
     )
     search._with_more_images(SimpleNamespace(model=model))
     images = np.concatenate([batch.x for batch in search._calibration.batches])
-    shifts = images[:, 16, 0, 0] - 16
+    shifts = np.stack(divmod(images[:, 16, 16, 0], 32), axis=1) - 16
     assert len(images) == 3 * 64
-    assert 64 <= (shifts == 0).sum() < 160
-    assert set(shifts) <= {-2, -1, 0, 1, 2}
+    assert 64 <= (shifts == 0).all(axis=1).sum() < 160
+    assert abs(shifts).max() <= 2
