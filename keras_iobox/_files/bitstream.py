@@ -73,8 +73,9 @@ class Writer:
         elif method == _HISTOGRAM:
             self.number(int(roots.max()))
             self._encoder.uniform(roots, int(roots.max()) + 1)
+            shares = _histogram_shares(roots)
             for piece in pieces(flat):
-                self._encoder.categorical(piece.astype(np.int32), _histogram_shares(roots))
+                self._encoder.categorical(piece.astype(np.int32), shares)
         else:
             centre = entropy.median_symbol(counts)
             self.choice(centre, count)
