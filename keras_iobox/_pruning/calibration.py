@@ -115,10 +115,9 @@ class Calibration:
         trim: bool = False,
     ) -> None:
         self._model = model
-        self._read = functools.partial(_preprocessed, model) if raw else stream
-        self._data = data
+        self._read = lambda: _preprocessed(model, data) if raw else stream(data)
         with blaming(name, model):
-            batches, finite = self._read(data)
+            batches, finite = self._read()
             first = next(batches)
             self.limits = measure_limits(model, first)
         trim = trim and not self.limits.exact and self._ignores_padding(first)
@@ -154,7 +153,7 @@ class Calibration:
 
     def reread(self) -> Iterator[Batch]:
         """All of the data, which may have no end."""
-        for part in self._read(self._data)[0]:
+        for part in self._read()[0]:
             yield from self.limits.batches([part])
 
     def _noting_gaps(self, first: Batch, rest: Iterator[Batch]) -> Iterator[Batch]:
