@@ -19,8 +19,7 @@ from keras_iobox._graph.memory import free_memory
 from keras_iobox._graph.probes import inference, on_input, together
 from keras_iobox._graph.running import sparing_memory
 from keras_iobox._methods import rounding
-from keras_iobox._methods.entropy import order_zero_bits
-from keras_iobox._methods.grids import count_levels
+from keras_iobox._methods.grids import level_bits
 from keras_iobox._methods.least_squares import Moments
 from keras_iobox._methods.table_rounding import round_table, row_curvatures
 from keras_iobox._projections.constraints import assign_tied, can_be_tied
@@ -153,7 +152,7 @@ class Rounder:
             feedback = rounding.Feedback(values.reshape(len(gram), -1), gram, multiplier / mean)
             levels = feedback.levels(step := feedback.best_step(widest)).reshape(values.shape)
         assign_tied(variable, np.multiply(levels, step, dtype=np.float32, order="C"))
-        return order_zero_bits(count_levels(levels))
+        return level_bits(levels)
 
 
 def _unrounded(variable: keras.Variable, twin: keras.Variable | None) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_iobox._files.bitstream import MOST_SYMBOLS, Reader, Writer
 from keras_iobox._methods.entropy import order_zero_bits
-from keras_iobox._methods.grids import count_levels
+from keras_iobox._methods.grids import level_bits
 
 _LAYOUTS, _LAYOUTS_OF_VERSION_1 = 6, 5
 _PLAIN, _SPARSE, _TABLE, _GRID, _COLUMN_TABLES, _ROW_GRIDS = range(_LAYOUTS)
@@ -165,9 +165,9 @@ def _row_doublings(levels: np.ndarray) -> np.ndarray | None:
     found, rows = np.unique(doublings, return_counts=True)
     if len(found) == 1:
         return None
-    counts = (count_levels(levels[doublings == own]) for own in found)
-    bits = sum(map(order_zero_bits, counts)) + order_zero_bits(rows) + _BITS_A_GRID * len(found)
-    pays = bits < (1 - _ROW_GRIDS_SAVING) * order_zero_bits(count_levels(levels))
+    bits = sum(level_bits(levels[doublings == own]) for own in found)
+    bits += order_zero_bits(rows) + _BITS_A_GRID * len(found)
+    pays = bits < (1 - _ROW_GRIDS_SAVING) * level_bits(levels)
     return doublings if pays else None
 
 

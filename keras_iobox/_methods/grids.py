@@ -45,6 +45,11 @@ def count_levels(levels: np.ndarray) -> np.ndarray:
     return np.sum([np.bincount(own.astype(int) - lowest, None, count) for own in pieces(levels)], 0)
 
 
+def level_bits(levels: np.ndarray) -> float:
+    """What the levels cost if each is coded by how common it is."""
+    return order_zero_bits(count_levels(levels))
+
+
 def pieces(values: np.ndarray) -> list[np.ndarray]:
     """Flat parts that are small enough to be widened to another dtype."""
     flat = values.ravel()
@@ -78,7 +83,7 @@ def steps_for_bits(
     def is_too_fine(octave: float) -> bool:
         cost = 0.0
         for (size, _, sample), step in zip(summaries, steps_at(octave), strict=True):
-            cost += order_zero_bits(count_levels(levels_of(sample / step))) * size / len(sample)
+            cost += level_bits(levels_of(sample / step)) * size / len(sample)
         return cost > bits
 
     _, octave = find_flip(is_too_fine, _FINEST_OCTAVE, _WIDEST_OCTAVE, _HALVINGS)

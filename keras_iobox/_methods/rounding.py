@@ -8,8 +8,7 @@ import math
 
 import numpy as np
 
-from keras_iobox._methods.entropy import order_zero_bits
-from keras_iobox._methods.grids import count_levels, grid_step, levels_of, rms
+from keras_iobox._methods.grids import grid_step, level_bits, levels_of, rms
 
 # At many bits a weight, error and size balance where curvature * step^2 = 6 * multiplier.
 _BALANCE = 6
@@ -102,7 +101,7 @@ class Feedback:
         for step, levels in zip(steps, np.hsplit(all_levels, len(steps)), strict=True):
             with_prior = np.sum(np.square(self._factor.T @ (start - step * levels)), dtype=float)
             error = with_prior - self._prior * np.sum(np.square(step * levels), dtype=float)
-            nats = math.log(2) * order_zero_bits(count_levels(levels_of(levels)))
+            nats = math.log(2) * level_bits(levels_of(levels))
             costs.append(error + self._multiplier * nats)
         return steps[np.argmin(costs)]
 

@@ -7,8 +7,7 @@ import math
 
 import numpy as np
 
-from keras_iobox._methods.entropy import order_zero_bits
-from keras_iobox._methods.grids import count_levels
+from keras_iobox._methods.grids import level_bits
 from keras_iobox._methods.rounding import Feedback, finest_step
 
 # A token's curvature grows with this power of its count, since common words say less than rare
@@ -44,7 +43,7 @@ def round_table(
         doublings = max(round(math.log2(best / first)), math.ceil(math.log2(finest / first)))
         steps[rows] = step = math.ldexp(first, doublings)
         rounded[rows] = (levels := feedback.levels(step)).T
-        bits += order_zero_bits(count_levels(levels))
+        bits += level_bits(levels)
     rounded *= steps
     return rounded, bits
 
