@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     def row_shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(array.shape[1:] for array in self.arrays)
 
-    def take(self, rows: np.ndarray | slice) -> "Batch":
+    def take(self, rows: np.ndarray | slice) -> Batch:
         return map_arrays(lambda array: array[rows], self)
 
     def as_tuple(self) -> tuple:
@@ -185,7 +185,7 @@ class _Drawn(NamedTuple):
     batch: Batch
     keys: np.ndarray
 
-    def up_to(self, cutoff: float) -> "_Drawn":
+    def up_to(self, cutoff: float) -> _Drawn:
         chosen = self.keys <= cutoff
         return _Drawn(self.batch.take(chosen), self.keys[chosen])
 

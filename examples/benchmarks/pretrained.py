@@ -71,7 +71,7 @@ def run(load, folder):
     seconds, model = timed(iobox.cluster_weights, model, 256, data=x, verbose=0)
     saving, _ = timed(iobox.save_compact, model, path)
     loading, loaded = timed(iobox.load_compact, path)
-    exact = all(map(np.array_equal, loaded.get_weights(), model.get_weights()))
+    exact = all(map(np.array_equal, loaded.get_weights(), model.get_weights(), strict=True))
     print(
         f"{load.__name__}: {4e-6 * model.count_params():.0f} MB to {path.stat().st_size / 1e6:.1f}",
         f"MB; cluster {seconds:.0f} s, save {saving:.1f} s, load {loading:.1f} s, exact: {exact}",

@@ -107,4 +107,4 @@ class SizeBudget:
         return "outside the budget"
 
 
-Budget = QualityBudget | SizeBudget
+type Budget = QualityBudget | SizeBudget

@@ -141,7 +141,7 @@ class DeviceSearch:
         if self._trials.original.latency <= limits.latency:
             aim = aim._replace(latency=math.inf)
         for _ in range(_MOST_DRAFTS):
-            kept, fits = self._widths.within(aim, for_training) if self._widths else (Kept(), False)
+            kept, fits = self._widths.within(aim, for_training) if self._widths else ({}, False)
             start = self._start(kept, aim.bytes)
             if not fits or limits.allow(start.trial):
                 break

@@ -67,7 +67,7 @@ class DeviceTuner:
         kept: Kept,
         untrained: keras.Model,
         epochs: int,
-        stage: "ToFileSize | None",
+        stage: ToFileSize | None,
     ) -> keras.Model | None:
         """Train the model of `ranked` down to `kept`, which `untrained` is with no training."""
         peak = self._given_rate or self._learning_rate(untrained, epochs, _weight_rms(untrained))
@@ -119,7 +119,7 @@ class DeviceTuner:
         peak: float,
         own: range,
         epochs: int,
-        stage: "ToFileSize | None",
+        stage: ToFileSize | None,
     ) -> keras.Model | None:
         """Train `model` in place for its `own` part of a run of `epochs`."""
         steps = self._data.steps

@@ -22,7 +22,7 @@ from keras_iobox._pruning.pruner import Pruner, Recipe
 from keras_iobox._pruning.settings import Budget
 
 # The units that each group keeps, by the group's name.
-Kept = dict[str, int]
+type Kept = dict[str, int]
 
 # The int8 kernels of XNNPACK, ONNX Runtime and Ethos-U all work on blocks of this many channels.
 _USUAL_MULTIPLE = 8
@@ -64,7 +64,7 @@ class RankedUnits:
         self.widths = np.array([len(costs) for costs in self._ranking.costs])
 
     @classmethod
-    def of(cls, model: keras.Model, data: Any) -> "RankedUnits | None":
+    def of(cls, model: keras.Model, data: Any) -> RankedUnits | None:
         """None if the model has no units to remove."""
         try:
             return cls(model, data)
@@ -186,7 +186,7 @@ class WidthSearch:
             has_fitted |= fits
             if not fits and (is_known or (not has_fitted and done >= _MOST_ROUNDS // 2)):
                 aim = _CAUTION * aim
-        allowed = (w for w in self._measured if all(map(np.isin, w, options)))
+        allowed = (w for w in self._measured if all(map(np.isin, w, options, strict=True)))
         fitting = [widths for widths in allowed if (self._measured[widths] <= limits).all()]
         columns = enumerate(np.transpose(fitting))
         totals = sum(self._errors(group, own, for_training) for group, own in columns)

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_iobox._graph.layers import kernels
 
-Run = Callable[[], object]
+type Run = Callable[[], object]
 
 # Two models take turns for this long, and at least this often.
 _SECONDS, _FEWEST_TURNS = 0.25, 10

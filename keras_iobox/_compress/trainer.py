@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 
@@ -24,8 +24,6 @@ from keras_iobox._training.state import FitState
 
 # Moving statistics may lag behind the weights by this share of a fit, or by these few steps.
 _MEMORY_SHARE, _SHORTEST_MEMORY = 0.02, 10
-
-_Stage = TypeVar("_Stage", bound=RateAware)
 
 
 class Trainer:
@@ -72,7 +70,9 @@ def last_loss(history: dict[str, list[float]]) -> float:
     return sum(history[name][-1] for name in names)
 
 
-def rate_aware(kind: type[_Stage], model: keras.Model, bits: float, end_epoch: float) -> _Stage:
+def rate_aware[Stage: RateAware](
+    kind: type[Stage], model: keras.Model, bits: float, end_epoch: float
+) -> Stage:
     """A stage for the kernels that `compress` may change."""
     owners = {id(kernel.layer_path.owner) for kernel in usable_kernels(model)}
     return kind(

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
@@ -27,9 +27,8 @@ from keras_iobox._keras_internals.copies import custom_objects, serialized_uncom
 from keras_iobox._keras_internals.layers import with_mask_of
 
 # A function of this module, and the model that it is to convert.
-Job = tuple[Callable[[keras.Model, Any, list[Example]], bytes], keras.Model]
+type Job = tuple[Callable[[keras.Model, Any, list[Example]], bytes], keras.Model]
 
-_Result = TypeVar("_Result")
 _LAST_WORDS = 2000  # Characters of a failure's output. The converter prints the whole graph.
 
 
@@ -208,7 +207,7 @@ def convert_saved(folder: str) -> None:
         path.with_suffix(".result").write_bytes(pickle.dumps(_attempt(run, path)))
 
 
-def _attempt(function: Callable[..., _Result], *arguments: Any) -> _Result | str:
+def _attempt[Result](function: Callable[..., Result], *arguments: Any) -> Result | str:
     try:
         return function(*arguments)
     except Exception as error:  # From the user's layers, TensorFlow or the converter.

@@ -216,7 +216,7 @@ class RoundWeights(keras.layers.Layer):
         return super().get_config() | config | settings
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "RoundWeights":
+    def from_config(cls, config: dict[str, Any]) -> RoundWeights:
         keys = ("layer", "normalization")
         inner = {key: keras.saving.deserialize_keras_object(config[key]) for key in keys}
         return cls(**config | inner)

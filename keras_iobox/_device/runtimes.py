@@ -14,7 +14,7 @@ from keras_iobox._device import flatbuffer
 from keras_iobox._files.storage import scratch_folder
 
 # A model's inputs for one example: flat, each with a batch axis of length one.
-Example = list[np.ndarray]
+type Example = list[np.ndarray]
 
 _OPSET = 17  # Steps for each channel need 13.
 _INT8 = np.iinfo(np.int8)

@@ -80,7 +80,7 @@ def unpack(source: Path, path: str, folder: Path, size_limit: int) -> None:
     version, body = _checked_body(source, path)
     try:
         _unpack_body(path, version, body, folder, size_limit)
-    except (TooLarge, MemoryError, OSError):
+    except TooLarge, MemoryError, OSError:
         raise
     except Exception as error:  # zlib, json, h5py and the range coder each have their own.
         raise damaged(path, f"its contents cannot be read ({error})") from error

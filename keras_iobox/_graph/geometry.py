@@ -9,7 +9,7 @@ A row is one position of one example, and a tap t is one offset of a convolution
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import keras
 import numpy as np
@@ -20,7 +20,7 @@ from keras_iobox._graph.layers import Kernel
 from keras_iobox._graph.probes import inference
 from keras_iobox._keras_internals.layers import attention_projections, states_of
 
-Shape = tuple[float, ...]  # A length that is not known is NaN.
+type Shape = tuple[float, ...]  # A length that is not known is NaN.
 
 
 class Call(NamedTuple):
@@ -104,11 +104,12 @@ class Geometry:
 
 # By layer class and variable name. No name stands for any kernel of the layer.
 GEOMETRIES: dict[tuple[type, str | None], type[Geometry]] = {}
-_Kind = TypeVar("_Kind", bound=type[Geometry])
 
 
-def describes(*classes: type, kernel: str | None = None) -> Callable[[_Kind], _Kind]:
-    def register(kind: _Kind) -> _Kind:
+def describes[Kind: type[Geometry]](
+    *classes: type, kernel: str | None = None
+) -> Callable[[Kind], Kind]:
+    def register(kind: Kind) -> Kind:
         GEOMETRIES.update({(layer_class, kernel): kind for layer_class in classes})
         return kind
 

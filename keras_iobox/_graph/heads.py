@@ -193,7 +193,9 @@ class _Experiment:
             options = {"cache": self._empty_cache(heads, len(kept)), "cache_update_index": 0}
         attributes = heads.attributes(len(kept)).items()
         with together(replaced(heads.block, name, size) for name, size in attributes):
-            mixed, results = self._run(list(map(narrowed, values, heads.inputs)), **options)
+            mixed, results = self._run(
+                list(map(narrowed, values, heads.inputs, strict=True)), **options
+            )
         if cached and (len(results) != 2 or results[1].shape != options["cache"].shape):
             return False
         # The block's own result stays, unless the code makes other use of the heads.
@@ -222,7 +224,7 @@ class _Experiment:
             return self._output.outputs
 
         layer, real = self._output.layer, self._real
-        probes = [*map(giving, self._inputs, values), on_call(layer, receive)]
+        probes = [*map(giving, self._inputs, values, strict=True), on_call(layer, receive)]
         with together(probes), taking_any_shape(layer):
             results = real.layer.call(*real.args, **real.kwargs | options)
         (mixed,) = seen

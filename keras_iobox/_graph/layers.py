@@ -3,7 +3,6 @@
 import difflib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from keras_iobox._data import to_numpy
 from keras_iobox._keras_internals.layers import child_layers, lora_settings
 
-LayerChoice: TypeAlias = (
+type LayerChoice = (
     str | keras.Layer | Iterable[str | keras.Layer] | Callable[[keras.Layer], bool] | None
 )
 
@@ -31,7 +30,7 @@ class LayerPath:
 
     layer: keras.Layer
     path: str
-    parents: tuple["LayerPath", ...]
+    parents: tuple[LayerPath, ...]
 
     @property
     def owner(self) -> keras.Layer:

@@ -56,7 +56,7 @@ def on_output(layer: keras.Layer, change: Callable[[Any], Any]) -> AbstractConte
     return on_call(layer, wrapper)
 
 
-Tap = Callable[[Callable[[Any], Any]], AbstractContextManager]
+type Tap = Callable[[Callable[[Any], Any]], AbstractContextManager]
 
 
 def record(taps: Sequence[Tap], run: Callable[[], Any]) -> list[list[Any]]:

@@ -1,7 +1,7 @@
 """The table of rules, one for each layer type, and the walk that applies them."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 
@@ -10,7 +10,7 @@ from keras_iobox._graph.graph import Graph
 from keras_iobox._graph.layers import parts, unsupported
 from keras_iobox._keras_internals.layers import is_cached_attention, op_name, original_class
 
-Rule: TypeAlias = Callable[[Any, Flow], None]
+type Rule = Callable[[Any, Flow], None]
 
 # By exact class, since a subclass may compute anything. `keras.ops` classes are private: by name.
 _RULES: dict[type | str, Rule] = {}

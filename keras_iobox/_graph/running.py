@@ -16,9 +16,9 @@ from keras_iobox._graph.probes import inference, on_input, on_output, together
 from keras_iobox._keras_internals.layers import as_function, on_call, on_graph_run, replaced
 
 # A layer that is about to run, and its input.
-Stop = tuple[keras.Layer, Any]
+type Stop = tuple[keras.Layer, Any]
 # Tensors to use in place of some variables, by each variable's id.
-Weights = dict[int, tuple[keras.Variable, Any]]
+type Weights = dict[int, tuple[keras.Variable, Any]]
 
 _thread = threading.local()
 
@@ -128,7 +128,7 @@ def side_by_side(
     wanted = {id(layer): layer for layer in layers}
     stopping = {step for step in program.steps if not _layers_in(step).isdisjoint(wanted)}
 
-    def one_pass(inputs: Any, weights: Weights) -> Generator[Stop, None, None]:
+    def one_pass(inputs: Any, weights: Weights) -> Generator[Stop]:
         tensors = program.feed(inputs)
         for step in program.steps:
             advance = functools.partial(program.advance, step, tensors)
@@ -175,9 +175,7 @@ class _Abandoned(BaseException):
     """Unwinds a stopped call that will not be resumed."""
 
 
-def _stops_within(
-    run: Callable[[], None], weights: Callable[[], list]
-) -> Generator[Stop, None, None]:
+def _stops_within(run: Callable[[], None], weights: Callable[[], list]) -> Generator[Stop]:
     """The stops that `run` comes to.
 
     Only a thread can halt in the middle of a block's own code. It and its caller take turns.

@@ -14,7 +14,7 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from keras_iobox._keras_internals.layers import comes_with_keras, original_class, replaced
 
-Config = dict[str, Any]
+type Config = dict[str, Any]
 
 
 def custom_objects(owners: Iterable[Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from keras.src.ops.node import Node
 from keras_iobox._keras_internals.layers import replaced
 
 # An operation, its arguments, its keyword arguments and its flat outputs, as in `graph_calls`.
-SymbolicCall = tuple[Any, tuple, dict, list]
+type SymbolicCall = tuple[Any, tuple, dict, list]
 
 
 class RealCall(NamedTuple):
@@ -21,7 +21,7 @@ class RealCall(NamedTuple):
     args: tuple
     kwargs: dict[str, Any]
     outputs: Any
-    inner: list["RealCall"]
+    inner: list[RealCall]
 
 
 def is_symbolic(leaf: Any) -> bool:

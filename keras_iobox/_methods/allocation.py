@@ -23,7 +23,7 @@ class ModelSize:
     per_unit: np.ndarray
 
     @classmethod
-    def of_units(cls, widths: Sequence[int]) -> "ModelSize":
+    def of_units(cls, widths: Sequence[int]) -> ModelSize:
         count = len(widths)
         return cls(
             np.ones(count),

@@ -51,7 +51,7 @@ class Scores:
     @classmethod
     def measure(
         cls, predictions: np.ndarray, target: Target, rows: np.ndarray, blocks: np.ndarray
-    ) -> "Scores":
+    ) -> Scores:
         """`predictions` is (predictions, rows, outputs), for the target's `rows`."""
         metric = {"R2": _r2, "AUC": _auc}[metric_name(target)]
         outputs, weights = target.outputs()[rows].astype(float), target.weights[rows]
@@ -67,10 +67,10 @@ class Scores:
     def errors(self) -> np.ndarray:
         return standard_error(self.influence, self.blocks)
 
-    def at(self, index: int) -> "Scores":
+    def at(self, index: int) -> Scores:
         return Scores(self.values[[index]], self.influence[:, [index]], self.blocks)
 
-    def __sub__(self, other: "Scores") -> "Scores":
+    def __sub__(self, other: Scores) -> Scores:
         """Paired row by row, so the noise that both share cancels."""
         return Scores(self.values - other.values, self.influence - other.influence, self.blocks)
 

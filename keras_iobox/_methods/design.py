@@ -29,7 +29,7 @@ class Design:
     features: np.ndarray
     count: int
 
-    def columns(self, keep: np.ndarray) -> "Design":
+    def columns(self, keep: np.ndarray) -> Design:
         matrix = self.matrix
         matrix = (
             matrix.compress(keep, axis=1) if isinstance(matrix, np.ndarray) else matrix[:, keep]
@@ -44,7 +44,7 @@ class Design:
         count: int,
         shuffle: Callable[[np.random.Generator], np.ndarray],
         rng: np.random.Generator,
-    ) -> "Design":
+    ) -> Design:
         """Append `count` features: copies of real ones, with their rows permuted by `shuffle`."""
         from scipy import sparse
 

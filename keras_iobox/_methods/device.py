@@ -4,15 +4,14 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import keras
 from keras import ops
 
 from keras_iobox._keras_internals.fit import can_use_xla
 
-Tensor = Any
-Function = TypeVar("Function", bound=Callable[..., Any])
+type Tensor = Any
 
 # TensorFlow keeps this many compiled forms of a function. A large model has some dozens of shapes.
 _CACHED_SHAPES = 256
@@ -20,7 +19,7 @@ _CACHED_SHAPES = 256
 _CELLS = 2048
 
 
-def compiled(function: Function) -> Function:
+def compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile `function` once for each shape, with no gradients. On PyTorch it runs eagerly.
 
     Its positional arguments are tensors, NumPy arrays or None, in tuples if need be. Its
@@ -35,7 +34,7 @@ def compiled(function: Function) -> Function:
     return cast(Function, functools.wraps(function)(run))
 
 
-def chained(function: Function) -> Function:
+def chained[Function: Callable[..., Any]](function: Function) -> Function:
     """For a function that only calls `compiled` ones, and takes its arguments as they do.
 
     Each call from Python is slow on TensorFlow, so there they become one graph. They are still

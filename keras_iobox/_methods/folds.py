@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-Splits = list[tuple[np.ndarray, np.ndarray]]
+type Splits = list[tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ def steps_for_bits(
     widest = _WIDEST_STEP * np.maximum(scales, overall)
 
     def steps_at(octave: float) -> list[float]:
-        return list(map(grid_step, overall * relative * 2**octave, finest, widest))
+        return list(map(grid_step, overall * relative * 2**octave, finest, widest, strict=True))
 
     def is_too_fine(octave: float) -> bool:
         cost = 0.0

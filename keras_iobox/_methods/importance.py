@@ -14,18 +14,18 @@ class Evidence:
     norms: np.ndarray
 
     @classmethod
-    def none(cls, count: int) -> "Evidence":
+    def none(cls, count: int) -> Evidence:
         """Every weight inside the box."""
         return cls(np.zeros(count), np.ones(count), np.zeros(count))
 
     @classmethod
-    def mean(cls, runs: list["Evidence"]) -> "Evidence":
+    def mean(cls, runs: list[Evidence]) -> Evidence:
         return cls(*np.mean([(run.outer, run.inner, run.norms) for run in runs], axis=0))
 
     @classmethod
     def from_kernel(
         cls, kernel: np.ndarray, p1: float, p2: float, features: np.ndarray, count: int
-    ) -> "Evidence":
+    ) -> Evidence:
         """outer_j = mean_u(|w_ju| >= p1) and inner_j = mean_u(|w_ju| <= p2), over the units u.
 
         `kernel` is (columns, units), and `features` gives each column's feature. Those from
@@ -38,7 +38,7 @@ class Evidence:
         inner = (sizes <= p2) & ~outer
         return cls(outer.mean(axis=1), inner.mean(axis=1), feature_norms(kernel, features, count))
 
-    def with_pairs(self, pairs: np.ndarray) -> "Evidence":
+    def with_pairs(self, pairs: np.ndarray) -> Evidence:
         """Fold in the last features, each the difference of a pair: both take on its evidence."""
         count = len(self.outer) - len(pairs)
         source = np.arange(count)

@@ -62,7 +62,7 @@ class InputStatistics(NamedTuple):
         channels = units[..., None] * self.span + np.arange(self.span)
         return channels.reshape(*units.shape[:-1], -1)
 
-    def of(self, units: np.ndarray) -> "InputStatistics":
+    def of(self, units: np.ndarray) -> InputStatistics:
         own = self.channels(units)
         blocks = (matrix[np.ix_(own, own)] for matrix in (self.precision, self.sensitivity))
         return InputStatistics(next(blocks), next(blocks), self.span)

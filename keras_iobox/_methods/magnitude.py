@@ -27,7 +27,7 @@ _EDGES = np.append(0, 2 ** (np.arange(1, _BINS + 1) / _BINS_AN_OCTAVE - _OCTAVES
 _GOLDEN, _SIXTEEN_BITS = 40503, 2**16 - 1
 
 # (m, n): m of every n consecutive inputs to a unit are pruned.
-Pattern = tuple[int, int]
+type Pattern = tuple[int, int]
 
 
 class Scoring(NamedTuple):
@@ -44,7 +44,7 @@ class Scoring(NamedTuple):
     row_positions: Tensor | None = None
 
     @classmethod
-    def of(cls, gains: list[np.ndarray], is_live: np.ndarray | None) -> "Scoring":
+    def of(cls, gains: list[np.ndarray], is_live: np.ndarray | None) -> Scoring:
         scoring = cls(tuple(map(ops.convert_to_tensor, gains)))
         if is_live is None or is_live.all() or not is_live.any():
             return scoring

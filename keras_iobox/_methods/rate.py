@@ -67,7 +67,7 @@ class RateControl:
     ) -> None:
         self.steps = list(steps)
         self._steps = [np.array(step, np.float32) for step in steps]
-        self.latent = list(map(_in_steps, kernels, self._steps))
+        self.latent = list(map(_in_steps, kernels, self._steps, strict=True))
         sizes = [math.prod(latent.shape) for latent in self.latent]
         self._may_adapt = sum(sizes) <= ADAPTIVE_WEIGHTS
         self._strides = tuple(
@@ -80,7 +80,7 @@ class RateControl:
 
     def weights(self) -> Iterator[Tensor]:
         """Each kernel's unrounded weights."""
-        return map(_times, self.latent, self._steps)
+        return map(_times, self.latent, self._steps, strict=True)
 
     def absorb(self, kernels: Iterable[Tensor], were_rounded: bool) -> bool:
         """Take in the weights that training reached. False if some are not finite."""

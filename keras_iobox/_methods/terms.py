@@ -32,7 +32,7 @@ class Terms:
     @classmethod
     def build(
         cls, inputs: Inputs, features: np.ndarray, interacting: np.ndarray, train: np.ndarray
-    ) -> "Terms":
+    ) -> Terms:
         """For `features` of the design, with products among the first of `interacting`."""
         design = inputs.design.columns(np.isin(inputs.design.features, features))
         x, factors = design.dense(), _factors(design, interacting)

@@ -29,6 +29,6 @@ class Box(Projection):
             library = importlib.import_module("torch")
         return box.project(weights, self.p1, self.p2, xp=library)
 
-    def left_in(self, values: np.ndarray) -> "Box | None":
+    def left_in(self, values: np.ndarray) -> Box | None:
         sizes = np.abs(values)
         return None if ((self.p2 < sizes) & (sizes < self.p1)).any() else self

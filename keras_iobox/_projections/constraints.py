@@ -10,7 +10,7 @@ from keras import ops
 from keras_iobox._data import to_numpy
 from keras_iobox._methods.device import Tensor
 
-Constraint = Callable[[Tensor], Tensor]
+type Constraint = Callable[[Tensor], Tensor]
 
 # A constraint is tried on weights of these sizes: one that a cap leaves alone, and one it cuts.
 _PROBE_SCALES = (1e-3, 1e2)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
@@ -14,8 +14,6 @@ from keras_iobox._projections import plan
 from keras_iobox._projections.constraints import Constraint, keeping_ties
 from keras_iobox._projections.mask import Mask
 from keras_iobox._projections.projection import Projection
-
-Kind = TypeVar("Kind", bound=Projection)
 
 
 class KernelState:
@@ -47,7 +45,7 @@ class KernelState:
     def values(self) -> np.ndarray:
         return to_numpy(self.variable)
 
-    def find(self, kind: type[Kind]) -> Kind | None:
+    def find[Kind: Projection](self, kind: type[Kind]) -> Kind | None:
         return next((found for found in self._states if isinstance(found, kind)), None)
 
     def add(self, projection: Projection, state: Any = None) -> None:

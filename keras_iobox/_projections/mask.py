@@ -29,7 +29,7 @@ class Mask(Projection):
     order: ClassVar[int] = 30
     in_every_step: ClassVar[bool] = True
 
-    def with_more(self, pruned: np.ndarray) -> "Mask":
+    def with_more(self, pruned: np.ndarray) -> Mask:
         return replace(self, pruned=self.pruned | pruned)
 
     def init(self, values: np.ndarray) -> Tensor:
@@ -44,13 +44,13 @@ class Mask(Projection):
     def project(self, state: Tensor, weights: Tensor) -> Tensor:
         return weights * keras.ops.cast(state, weights.dtype)
 
-    def left_in(self, values: np.ndarray) -> "Mask | None":
+    def left_in(self, values: np.ndarray) -> Mask | None:
         still_zero = self.pruned & (values == 0)
         if np.array_equal(still_zero, self.pruned):
             return self
         return Mask(still_zero) if still_zero.any() else None
 
-    def narrowed(self, narrow: Narrow) -> "Mask":
+    def narrowed(self, narrow: Narrow) -> Mask:
         narrower = replace(self, pruned=narrow(self.pruned))
         if self.pattern_inputs is None:
             return narrower

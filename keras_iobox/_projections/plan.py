@@ -5,14 +5,11 @@ It is kept beside the variables and not on them, so that a saved model is a stoc
 
 import weakref
 from collections.abc import Iterable
-from typing import TypeVar
 
 import keras
 
 from keras_iobox._data import to_numpy
 from keras_iobox._projections.projection import Narrow, Projection
-
-Kind = TypeVar("Kind", bound=Projection)
 
 # By id, since a variable compares by value. An entry goes when its variable does.
 _plan: dict[int, tuple[Projection, ...]] = {}
@@ -34,7 +31,7 @@ def read(variable: keras.Variable) -> list[Projection]:
     return [projection for projection in left if projection is not None]
 
 
-def find(variable: keras.Variable, kind: type[Kind]) -> Kind | None:
+def find[Kind: Projection](variable: keras.Variable, kind: type[Kind]) -> Kind | None:
     return next((found for found in read(variable) if isinstance(found, kind)), None)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from keras_iobox._methods.device import Tensor
 
 # Takes an array of a kernel's shape, and leaves out the entries of removed units.
-Narrow = Callable[[np.ndarray], np.ndarray]
+type Narrow = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +49,10 @@ class Projection:
         """The state once a stage has set some weights to zero, between two updates."""
         return state
 
-    def left_in(self, values: np.ndarray) -> "Projection | None":
+    def left_in(self, values: np.ndarray) -> Projection | None:
         """As much of this as `values` still satisfy. A plain fit may have undone it."""
         raise NotImplementedError
 
-    def narrowed(self, narrow: Narrow) -> "Projection":
+    def narrowed(self, narrow: Narrow) -> Projection:
         """The same restriction on a copy of the kernel that has fewer units."""
         return self

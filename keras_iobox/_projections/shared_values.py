@@ -21,7 +21,7 @@ class SharedValues(Projection):
     shares_values: ClassVar[bool] = True
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "SharedValues":
+    def of(cls, values: np.ndarray) -> SharedValues:
         import pandas as pd  # Its `unique` sorts no copy of the values.
 
         return cls(int(np.count_nonzero(pd.unique(values.ravel()))))
@@ -38,5 +38,5 @@ class SharedValues(Projection):
     def after_pruning(self, state: Codebook, weights: Tensor) -> Codebook:
         return codebook.release_zeros(state, weights)
 
-    def left_in(self, values: np.ndarray) -> "SharedValues | None":
+    def left_in(self, values: np.ndarray) -> SharedValues | None:
         return self if self.of(values).count <= self.count else None

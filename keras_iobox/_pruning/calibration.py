@@ -182,7 +182,7 @@ class Calibration:
             return False
 
     @functools.cached_property
-    def trimmed(self) -> "Calibration":
+    def trimmed(self) -> Calibration:
         """The same rows, less their labels and the padding that the model proves to ignore."""
         if self.limits.exact or not self._ignores_padding(self.batches[0]):
             return self

@@ -14,7 +14,7 @@ from keras_iobox._pruning.settings import Genetic
 _BADNESS_WEIGHT = 0.1  # Small, so that it mostly decides between masks of like accuracy.
 _LONG_SEARCH_SECONDS = 2  # A shorter search shows no progress bar.
 
-Fitness = Callable[[np.ndarray], np.ndarray]
+type Fitness = Callable[[np.ndarray], np.ndarray]
 
 
 def residual_fitness(statistics: list[InputStatistics], multiplier: float) -> Fitness:

@@ -26,7 +26,7 @@ _ROWS_AN_UNKNOWN, _CHEAP_ROWS, _CHEAP_NUMBERS, _DESIGN_NUMBERS = 8, 2**15, 2**23
 _POSITIONS_AN_UNKNOWN, _SHARE_OF_BATCHES = 48, 1 / 3
 
 # New values for some variables, by each variable's id.
-Changes = dict[int, tuple[keras.Variable, np.ndarray]]
+type Changes = dict[int, tuple[keras.Variable, np.ndarray]]
 
 
 class _Sample(NamedTuple):

@@ -29,7 +29,7 @@ _ROWS_AN_UPDATE = 256  # With fewer, moving a Gram matrix through the cache take
 _MOST_CHANNELS, _ROWS_A_CHANNEL = 2048, 8
 
 # How much each row of a reader's input counts, by the reader and the number of the batch.
-RowWeights = dict[tuple[Reader, int], np.ndarray]
+type RowWeights = dict[tuple[Reader, int], np.ndarray]
 
 
 class _Moments:

@@ -131,7 +131,7 @@ class IOWFI(keras.Layer):
         *,
         feature_names: Sequence[str] | None = None,
         **kwargs: Any,
-    ) -> "IOWFI":
+    ) -> IOWFI:
         """Score the inputs by your own model's boxed first layer, as the paper does.
 
         Args:
@@ -237,7 +237,7 @@ class IOWFI(keras.Layer):
         return config
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "IOWFI":
+    def from_config(cls, config: dict[str, Any]) -> IOWFI:
         config = dict(config)
         adapted, switch_point = config.pop("adapted", None), config.pop("switch_point")
         layer = cls(switch_point=switch_point and SwitchPoint(**switch_point), **config)

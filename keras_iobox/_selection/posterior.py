@@ -59,7 +59,7 @@ class Posterior:
         unwanted: np.ndarray,
         settings: SwitchPoint,
         rng: np.random.Generator,
-    ) -> "Posterior":
+    ) -> Posterior:
         """`unwanted` are further scores, none above the lowest, that stand for noise."""
         draws = switch_point.sample(np.append(scores, unwanted), **vars(settings), rng=rng)
         points = np.sort(draws["switch_point"], axis=None)

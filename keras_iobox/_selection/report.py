@@ -34,7 +34,7 @@ class Findings:
     codes: list[int]
 
 
-def by_column(found: Findings, encoder: Encoder, features: np.ndarray) -> "pd.DataFrame":
+def by_column(found: Findings, encoder: Encoder, features: np.ndarray) -> pd.DataFrame:
     """A row for each column; `features` gives each one's feature.
 
     The probability of being selected again is the mean of the folds' votes, the final
@@ -60,7 +60,7 @@ def by_column(found: Findings, encoder: Encoder, features: np.ndarray) -> "pd.Da
     return by_feature.iloc[features].assign(read_as=readings)
 
 
-def by_size(found: Findings) -> "pd.DataFrame":
+def by_size(found: Findings) -> pd.DataFrame:
     """A row for each number of features that was tried."""
     import pandas as pd
 
@@ -71,7 +71,7 @@ def by_size(found: Findings) -> "pd.DataFrame":
     return frame
 
 
-def ranking(report: "pd.DataFrame") -> np.ndarray:
+def ranking(report: pd.DataFrame) -> np.ndarray:
     """As scikit-learn's: 1 for each selected column, then 2, 3 and so on for the dropped ones."""
     ranks = report["rank"].to_numpy()
     last_selected = ranks[report["selected"].to_numpy()].max(initial=0)

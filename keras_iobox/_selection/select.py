@@ -47,8 +47,8 @@ class Selection:
     support: np.ndarray
     scores: np.ndarray
     posterior: Posterior | None = None
-    report: "pd.DataFrame | None" = None
-    curve: "pd.DataFrame | None" = None
+    report: pd.DataFrame | None = None
+    curve: pd.DataFrame | None = None
     has_signal: bool = True
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from keras_iobox._selection.select import Data, no_signal, select
 from keras_iobox._selection.settings import Settings
 from keras_iobox._selection.table import is_foreign_frame, to_pandas
 
-Column = str | int
+type Column = str | int
 
 
 class IOWFISelector(SelectorMixin, BaseEstimator):
@@ -84,9 +84,7 @@ class IOWFISelector(SelectorMixin, BaseEstimator):
         self.task = task
         self.random_state = random_state
 
-    def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None
-    ) -> "IOWFISelector":
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Choose the columns. `groups` gives each row's subject, as it does to `RFECV.fit`."""
         settings = Settings(
             self.n_features_to_select, self.lam, self.switch_point, self.task, self.tolerance

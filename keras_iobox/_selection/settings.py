@@ -15,7 +15,7 @@ class Settings:
     task: str
     tolerance: float
 
-    def check(self, count_name: str) -> "Settings":
+    def check(self, count_name: str) -> Settings:
         if self.count is not None:
             check_integer(count_name, self.count, 1)
         if self.lam != 1:

@@ -38,7 +38,7 @@ def is_foreign_frame(table: Any) -> bool:
     return narwhals.dependencies.is_into_dataframe(table)
 
 
-def to_pandas(table: Any) -> "pd.DataFrame":
+def to_pandas(table: Any) -> pd.DataFrame:
     """Column by column, since Polars's own conversion needs PyArrow."""
     import narwhals
     import pandas as pd
@@ -102,13 +102,13 @@ def _check_finite(names: Any, infinite: np.ndarray) -> None:
         )
 
 
-def plain_text(column: "pd.Series") -> "pd.Series":
+def plain_text(column: pd.Series) -> pd.Series:
     """Text without letter case and outer spaces. Empty text is a gap."""
     text = column.astype("string").str.strip().str.casefold()
     return text.mask(text.isin(["", "nan"]))
 
 
-def _read_column(column: "pd.Series") -> tuple[np.ndarray, str]:
+def _read_column(column: pd.Series) -> tuple[np.ndarray, str]:
     import pandas as pd
 
     column = column.infer_objects()

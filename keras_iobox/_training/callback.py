@@ -6,10 +6,11 @@ import keras
 
 from keras_iobox._keras_internals.fit import calling_list
 from keras_iobox._training.coordinator import Coordinator
-from keras_iobox._training.stage import Result, Stage
+from keras_iobox._training.results import StageResult
+from keras_iobox._training.stage import Stage
 
 
-class StageCallback(Stage[Result], keras.callbacks.Callback):
+class StageCallback[Result: StageResult](Stage[Result], keras.callbacks.Callback):
     """Hands itself to the fit's coordinator, which calls the methods of `Stage`."""
 
     def set_model(self, model: keras.Model) -> None:

@@ -15,7 +15,7 @@ from keras_iobox._keras_internals.callbacks import (
 )
 from keras_iobox._training.stores import Store
 
-Logs = dict[str, Any] | None
+type Logs = dict[str, Any] | None
 
 
 class Level(NamedTuple):

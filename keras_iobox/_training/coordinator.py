@@ -25,7 +25,7 @@ _GRADUAL_UPDATES, _SHORTEST_INTERVAL = 500, 4
 # point. That ending takes at most a quarter of the time since the last stage.
 _ENDING_STEPS, _ENDING_INTERVAL, _ENDING_SHARE = 100, 2, 0.25
 
-Logs = dict[str, Any] | None
+type Logs = dict[str, Any] | None
 
 
 class Coordinator(keras.callbacks.Callback):

@@ -7,7 +7,7 @@ import keras
 from keras_iobox._graph.layers import Kernel, unsupported
 
 # Why a kernel is to be left alone, or None.
-Objection = Callable[[Kernel], str | None]
+type Objection = Callable[[Kernel], str | None]
 
 
 def why_unchangeable(kernel: Kernel) -> str | None:

@@ -16,7 +16,7 @@ _PROBES = 4
 # Numbers in the model's largest activation, over the rows used. This bounds the memory.
 _BATCH_NUMBERS = 2**22
 
-Gains = dict[str, list[np.ndarray]]
+type Gains = dict[str, list[np.ndarray]]
 
 
 def measure_gains(fit: FitState, batch: Batch | None, kernels: list[Kernel]) -> Gains:

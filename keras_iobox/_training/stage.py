@@ -1,7 +1,7 @@
 """What a stage must say. It says only what to do; the runner says when."""
 
 import math
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 import keras
 
@@ -10,10 +10,8 @@ from keras_iobox._graph.layers import Kernel, LayerChoice, as_choice, chosen, wa
 from keras_iobox._training.results import StageResult
 from keras_iobox._training.state import FitState
 
-Result = TypeVar("Result", bound=StageResult)
 
-
-class Stage(Generic[Result]):
+class Stage[Result: StageResult]:
     """One method of compression, which changes the model once, at a point of the fit.
 
     Attributes:

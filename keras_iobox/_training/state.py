@@ -20,7 +20,7 @@ from keras_iobox._training.adoption import adopt
 from keras_iobox._training.eligibility import Objection, sort_kernels
 
 # Each kernel's projections, by its name.
-Plan = dict[str, list[Projection]]
+type Plan = dict[str, list[Projection]]
 
 
 class FitState:

@@ -87,7 +87,7 @@ class OrbaxStore:
         save_orbax_step(self.checkpoint)
 
 
-Store = FileStore | OrbaxStore
+type Store = FileStore | OrbaxStore
 
 
 def store_of(callback: keras.callbacks.Callback) -> Store | None:

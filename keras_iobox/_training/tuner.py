@@ -10,7 +10,7 @@ from keras_iobox._keras_internals.callbacks import tuner_objectives
 from keras_iobox._keras_internals.saving import files
 from keras_iobox._training.checkpoints import UNCOMPRESSED, Level
 
-Logs = dict[str, Any] | None
+type Logs = dict[str, Any] | None
 
 
 class TunerCheckpoint:

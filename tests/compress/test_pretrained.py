@@ -49,9 +49,9 @@ def test_frozen_layers_shrink_and_come_back_frozen_and_those_left_out_stay(tmp_p
     frozen = kernel(small.get_layer("backbone"), "frozen")
     assert distinct(frozen) < frozen.size / 4
     assert flags(small) == flags(model) == given
-    assert all(map(np.array_equal, model.get_weights(), before))
+    assert all(map(np.array_equal, model.get_weights(), before, strict=True))
     norms = (own.get_layer("kept_norm").get_weights() for own in (model, small))
-    assert all(map(np.array_equal, *norms))
+    assert all(map(np.array_equal, *norms, strict=True))
     assert result.baseline == pytest.approx(model.evaluate(*VALIDATION, verbose=0)[0], rel=1e-4)
     iobox.save_compact(small, tmp_path / "m.iobox")
     assert (tmp_path / "m.iobox").stat().st_size == result.bytes

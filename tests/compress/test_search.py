@@ -56,7 +56,7 @@ class Tuner:
 
     def tune(self, index, size, settings):
         self.runs.append((index, size, settings))
-        risk = 100 / size + sum(map(operator.ne, settings, self.best))
+        risk = 100 / size + sum(map(operator.ne, settings, self.best, strict=True))
         return trial(size, risk, True if self.may_train_longer else risk <= 1)
 
 

@@ -25,7 +25,7 @@ def test_evening_out_leaves_the_float_outputs(network, images):
     aware = calibrated(network, images)
     before = aware.get_weights()
     corrections.even_out_channels(aware, [Batch(images)])
-    assert not all(map(np.array_equal, before, aware.get_weights()))
+    assert not all(map(np.array_equal, before, aware.get_weights(), strict=True))
     with in_float(aware):
         assert predict(aware, images) == pytest.approx(predict(network, images), abs=1e-3)
 
