@@ -17,7 +17,6 @@ import numpy as np
 from keras_iobox._files import tensors
 from keras_iobox._files.bitstream import Reader, Writer
 from keras_iobox._files.contents import as_json, contents_of
-from keras_iobox._files.older_keras import drop_newer_defaults
 from keras_iobox._files.storage import damaged
 from keras_iobox._keras_internals.saving import ASSETS, write_model_folder
 from keras_iobox._methods.entropy import ADAPTIVE_WEIGHTS
@@ -117,7 +116,7 @@ def _unpack_body(path: str, version: int, body: memoryview, folder: Path, size_l
     manifest = inflater.decompress(body[words_end:], text_limit)
     if len(manifest) == text_limit:
         raise TooLarge(path, f"over {text_limit:,} bytes of architecture and assets", size_limit)
-    config, listed, assets = json.loads(manifest, object_hook=drop_newer_defaults)
+    config, listed, assets = json.loads(manifest)
     entries = [Entry(*fields) for fields in listed]
     if not all(type(size) is int and size >= 0 for entry in entries for size in entry.shape):
         raise ValueError("a shape is not a list of sizes")

@@ -14,7 +14,7 @@ from keras_iobox._graph.layers import parts
 from keras_iobox._graph.narrowed import addresses, narrow
 from keras_iobox._graph.rules import rule_for
 from keras_iobox._graph.units import Units
-from keras_iobox._keras_internals.copies import Config, clonable
+from keras_iobox._keras_internals.copies import Config
 from keras_iobox._keras_internals.layers import as_function, comes_with_keras
 from keras_iobox._keras_internals.rebuilding import shallow_copy
 
@@ -108,7 +108,7 @@ class Surgeon:
             inputs.append(keras.layers.InputLayer.from_config(config).output)
         if not isinstance(model, keras.Sequential):
             return keras.models.clone_model(
-                clonable(model),
+                model,
                 input_tensors=keras.tree.pack_sequence_as(model.input, inputs),
                 clone_function=lambda operation: operation,
                 call_function=self._call_twin,

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -54,15 +53,6 @@ def unbuilt_config(layer: Any, changes: Config | None = None) -> Config:
             config[direction].pop("build_config", None)
             config[direction]["config"] |= units
     return config
-
-
-def clonable(model: keras.Model) -> keras.Model:
-    """A Functional model or its graph, whichever `clone_model` can take.
-
-    Keras 3.12 would pass the new graph to a constructor that takes only keywords.
-    """
-    takes_graph = inspect.getfullargspec(type(model).__init__).varargs
-    return model if takes_graph else keras.Model(model.input, model.output, name=model.name)
 
 
 @contextmanager

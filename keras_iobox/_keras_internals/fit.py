@@ -57,16 +57,6 @@ def new_train_function(model: keras.Model) -> Callable[..., Any]:
         return model.train_function
 
 
-class _AsConstraint(keras.constraints.Constraint):
-    """Keras 3.12 takes no plain function as a variable's constraint."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-
-    def __call__(self, weights: Any) -> Any:
-        return self._function(weights)
-
-
 def run_next_step_with(
     model: keras.Model,
     function: Callable[..., Any],
@@ -83,7 +73,7 @@ def run_next_step_with(
         own_constraints = [(variable, variable.constraint) for variable, _ in constraints]
         try:
             for variable, constraint in constraints:
-                variable.constraint = _AsConstraint(constraint)
+                variable.constraint = constraint
             return function(*args)
         finally:
             for variable, constraint in own_constraints:

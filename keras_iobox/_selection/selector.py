@@ -104,7 +104,8 @@ class IOWFISelector(SelectorMixin, BaseEstimator):
             _positions("keep", () if keep is None else keep, columns, len(features))
         ]
         data = Data(table, y, sample_weight, self.cv, groups)
-        found = select(data, settings, _generator(self.random_state), features, np.unique(required))
+        rng = np.random.default_rng(self.random_state)
+        found = select(data, settings, rng, features, np.unique(required))
         assert found.report is not None
         if not found.has_signal:
             warnings.warn(no_signal(settings.count), stacklevel=2)
@@ -149,13 +150,6 @@ class IOWFISelector(SelectorMixin, BaseEstimator):
         tags.input_tags.sparse = tags.input_tags.allow_nan = tags.input_tags.string = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
-
-
-def _generator(random_state: Any) -> np.random.Generator:
-    # Before NumPy 2.2, `default_rng` refuses a `RandomState`.
-    if isinstance(random_state, np.random.RandomState):
-        random_state = random_state.randint(2**31)
-    return np.random.default_rng(random_state)
 
 
 def _as_table(selector: IOWFISelector, X: Any, reset: bool) -> Any:

@@ -93,7 +93,7 @@ type Store = FileStore | OrbaxStore
 def store_of(callback: keras.callbacks.Callback) -> Store | None:
     if isinstance(callback, keras.callbacks.ModelCheckpoint):
         return FileStore(callback)
-    if isinstance(callback, getattr(keras.callbacks, "OrbaxCheckpoint", ())):  # Not in Keras 3.12.
+    if isinstance(callback, keras.callbacks.OrbaxCheckpoint):
         return OrbaxStore(callback)
     return None
 

@@ -14,7 +14,6 @@ import keras_iobox as iobox
 from keras_iobox._files import bitstream, iobox_format, python_coder, tensors
 from keras_iobox._files.bitstream import Reader, Writer
 from keras_iobox._files.compact import file_size
-from keras_iobox._files.older_keras import drop_newer_defaults
 
 GOLDEN = Path(__file__).with_name("version1.iobox")
 
@@ -195,16 +194,6 @@ def test_the_python_coder_writes_the_words_of_version_1(monkeypatch):
     iobox.load_compact(GOLDEN)
     counts_and_words = parts(GOLDEN.read_bytes())[0]
     assert encoder.words().astype("<u4").tobytes() == counts_and_words[8:]
-
-
-@once
-def test_only_the_unused_settings_of_a_newer_keras_are_dropped():
-    def loaded(module, **config):
-        return drop_newer_defaults({"module": module, "config": config})["config"]
-
-    assert loaded("keras.layers", use_gate=False, use_bias=False) == {"use_bias": False}
-    assert loaded("keras.layers", use_gate=True) == {"use_gate": True}
-    assert loaded("my_layers", use_gate=False) == {"use_gate": False}
 
 
 def signed(body):

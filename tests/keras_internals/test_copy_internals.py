@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import KERAS, array, mlp
+from helpers import array, mlp
 from keras import layers
 
 from keras_iobox._keras_internals import copies
@@ -50,14 +50,6 @@ def test_an_unbuilt_config_takes_narrower_inputs():
     assert twin.weights[0].shape == twin.weights[3].shape == (4, 6)
 
 
-def test_a_functional_subclass_can_be_cloned():
-    class Own(keras.Model):
-        def __init__(self, **options):
-            super().__init__(x := keras.Input((3,)), layers.Dense(2)(x), **options)
-
-    assert keras.models.clone_model(copies.clonable(Own())).count_params() == 8
-
-
 @pytest.mark.parametrize(
     ("layer", "non_zeros"),
     [
@@ -89,10 +81,7 @@ def test_a_copy_draws_the_same_noise():
     [
         layers.Normalization,
         layers.IntegerLookup,
-        pytest.param(
-            lambda: layers.IntegerLookup(output_mode="tf_idf"),
-            marks=pytest.mark.skipif(KERAS < (3, 15), reason="this Keras cannot load it either"),
-        ),
+        lambda: layers.IntegerLookup(output_mode="tf_idf"),
     ],
 )
 def test_a_copy_has_what_adapt_found(layer):

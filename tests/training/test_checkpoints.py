@@ -10,7 +10,7 @@ import keras_iobox as iobox
 
 needs_orbax = [
     pytest.mark.skipif(BACKEND != "jax", reason="Orbax is slow to import, and is made for JAX"),
-    pytest.mark.skipif(KERAS < (3, 16), reason="older Keras lacks it, or does not load it back"),
+    pytest.mark.skipif(KERAS < (3, 16), reason="older Keras does not load it back"),
 ]
 
 
