@@ -1,11 +1,12 @@
-"""Reading and editing a `.tflite` file."""
+"""What is measured and changed in the converter's `.tflite` file."""
 
-import copy
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from keras_iobox._device.tflite_file import File
 
 # The kernel's and the bias's place among the inputs, and the kernel's axis of output channels.
 _WEIGHTED = {
@@ -17,26 +18,6 @@ _WEIGHTED = {
 _INPUT_OF = {"TRANSPOSE_CONV": 2}
 _LABEL_UNIT = 2.0**-10
 _BYTES = {"INT8": 1, "UINT8": 1, "BOOL": 1, "INT16": 2, "FLOAT16": 2, "INT64": 8, "FLOAT64": 8}
-
-
-class File:
-    """A parsed file. `graph` is its main subgraph, in the classes of LiteRT's schema."""
-
-    def __init__(self, content: bytes) -> None:
-        from ai_edge_litert.tools import flatbuffer_utils
-
-        self._utils = flatbuffer_utils
-        self.model = flatbuffer_utils.read_model_from_bytearray(bytearray(content))
-        self.graph = self.model.subgraphs[0]
-
-    def kind(self, operator: Any) -> str:
-        return self._utils.opcode_to_name(self.model, operator.opcodeIndex)
-
-    def dtype(self, tensor: Any) -> str:
-        return self._utils.type_to_name(tensor.type)
-
-    def content(self) -> bytes:
-        return bytes(self._utils.convert_object_to_bytearray(self.model))
 
 
 def label(index: int) -> float:
@@ -107,7 +88,46 @@ def for_a_device(content: bytes) -> bytes:
             continue
         graph.operators.remove(operator)
     graph.inputs, graph.outputs = inputs, outputs
+    _wrap_ids_by_arithmetic(file)
     return _tidied(file, lambda index: None)
+
+
+def _wrap_ids_by_arithmetic(file: File) -> None:
+    """Write a lookup's where(i < 0, i + n, i) as i - n * clip(i, -1, 0).
+
+    Arm's Vela fails on a comparison of integers.
+    """
+    graph = file.graph
+    for less, add, select in _id_wraps(file):
+        ids, rows = add.inputs[0], file.constant(add.inputs[1])
+        offset = ids
+        for kind, value in (("MINIMUM", 0), ("MAXIMUM", -1), ("MUL", -rows.item())):
+            operands = [offset, file.add_constant(np.array(value, rows.dtype))]
+            offset = file.add_tensor(graph.tensors[add.outputs[0]])
+            file.insert_before(add, kind, operands, offset)
+        add.inputs, add.outputs = [ids, offset], select.outputs
+        graph.operators.remove(less)
+        graph.operators.remove(select)
+
+
+def _id_wraps(file: File) -> list[tuple[Any, Any, Any]]:
+    """The three operations of each where(i < 0, i + n, i) on integers, for a constant n."""
+    graph, found = file.graph, []
+    makers = {index: operator for operator in graph.operators for index in operator.outputs}
+    read = [*graph.outputs, *(index for operator in graph.operators for index in operator.inputs)]
+    for select in [own for own in graph.operators if file.kind(own) in ("SELECT", "SELECT_V2")]:
+        is_negative, wrapped, ids = select.inputs
+        less, add = makers.get(is_negative), makers.get(wrapped)
+        if not (less and add) or (file.kind(less), file.kind(add)) != ("LESS", "ADD"):
+            continue
+        is_integer = file.dtype(graph.tensors[ids]) in ("INT32", "INT64")
+        if not is_integer or not less.inputs[0] == add.inputs[0] == ids:
+            continue
+        threshold, rows = file.constant(less.inputs[1]), file.constant(add.inputs[1])
+        has_no_other_reader = read.count(is_negative) == read.count(wrapped) == 1
+        if has_no_other_reader and threshold.tolist() == [0] and rows.size == 1:
+            found.append((less, add, select))
+    return found
 
 
 def with_activations_as_outputs(content: bytes) -> bytes:
@@ -123,31 +143,16 @@ def with_flat_dense_inputs(content: bytes) -> bytes:
 
     tf2onnx drops the bias of such a layer.
     """
-    from ai_edge_litert import schema_py_generated as schema
-
     file = File(content)
-    graph, model = file.graph, file.model
-
-    def added(items: list[Any], item: Any, **fields: Any) -> int:
-        vars(item).update(fields)
-        items.append(item)
-        return len(items) - 1
-
-    kinds = dict.fromkeys(("builtinCode", "deprecatedBuiltinCode"), schema.BuiltinOperator.RESHAPE)
-    code = added(model.operatorCodes, schema.OperatorCodeT(), **kinds)
+    graph = file.graph
     for dense in [own for own in graph.operators if file.kind(own) == "FULLY_CONNECTED"]:
         source, kernel = (graph.tensors[index] for index in dense.inputs[:2])
         if len(source.shape) == 2 or dense.builtinOptions.keepNumDims:
             continue
         shape = np.array([math.prod(source.shape) // kernel.shape[1], kernel.shape[1]], "<i4")
-        buffer = added(model.buffers, schema.BufferT(), data=shape.view(np.uint8))
-        int32 = schema.TensorType.INT32
-        lengths = added(graph.tensors, schema.TensorT(), shape=[2], type=int32, buffer=buffer)
-        flat = added(graph.tensors, copy.copy(source), shape=shape, shapeSignature=None)
-        reshape = schema.OperatorT()
-        reshape.opcodeIndex, reshape.outputs = code, [flat]
-        reshape.inputs, dense.inputs = [dense.inputs[0], lengths], [flat, *dense.inputs[1:]]
-        graph.operators.insert(graph.operators.index(dense), reshape)
+        flat = file.add_tensor(source, shape=shape, shapeSignature=None)
+        file.insert_before(dense, "RESHAPE", [dense.inputs[0], file.add_constant(shape)], flat)
+        dense.inputs = [flat, *dense.inputs[1:]]
     return file.content()
 
 

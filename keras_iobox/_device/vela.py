@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from keras_iobox._device import flatbuffer
+from keras_iobox._device.tflite_file import File
 from keras_iobox._files.storage import scratch_folder
 
 _KIB = 1024
@@ -63,7 +63,7 @@ def estimate(content: bytes, arguments: Sequence[str]) -> Estimates:
 
 def _left_to_the_cpu(compiled: bytes) -> tuple[int, int]:
     """How many operations are, and the bytes of their constants, which Vela's flash leaves out."""
-    file = flatbuffer.File(compiled)
+    file = File(compiled)
     count, buffers = 0, set()
     for graph in file.model.subgraphs:
         for operator in graph.operators or ():
