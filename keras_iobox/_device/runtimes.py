@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from keras_iobox._device import flatbuffer
+from keras_iobox._device.onnx_levels import make_unsigned
 from keras_iobox._files.storage import scratch_folder
 
 # A model's inputs for one example: flat, each with a batch axis of length one.
@@ -116,7 +117,7 @@ class Onnx(Runtime):
                 "the layers that use these."
             )
         model.graph.doc_string = ""  # It holds the scratch file's path.
-        _make_activations_unsigned(model.graph)
+        make_unsigned(model.graph)
         return model.SerializeToString()
 
     def __call__(self, example: Example) -> list[np.ndarray]:
@@ -128,28 +129,6 @@ class Onnx(Runtime):
 
 
 RUNTIMES: dict[str, type[Runtime]] = {".tflite": LiteRT, ".onnx": Onnx}
-
-
-def _make_activations_unsigned(graph: Any) -> None:
-    """The same levels as uint8. On x86, ONNX Runtime runs most int8 activations in float."""
-    from onnx import numpy_helper
-
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    unsigned = {}
-    activations: set[str] = set()
-    for node in graph.node:
-        has_levels = node.op_type == "QuantizeLinear" or activations.intersection(node.input)
-        if has_levels and node.op_type not in ("DequantizeLinear", "Shape"):
-            activations.update(node.output)
-        if has_levels and node.op_type in ("QuantizeLinear", "DequantizeLinear"):
-            zero_point = numpy_helper.to_array(constants[node.input[2]]).astype(int) - _INT8.min
-            node.input[2] += "_unsigned"
-            unsigned[node.input[2]] = zero_point.astype(np.uint8)
-    read = {name for node in graph.node for name in node.input}
-    for name in constants.keys() - read:
-        graph.initializer.remove(constants[name])
-    graph.initializer.extend(numpy_helper.from_array(unsigned[name], name) for name in unsigned)
-    graph.ClearField("value_info")
 
 
 @contextmanager

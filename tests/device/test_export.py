@@ -13,6 +13,7 @@ from keras_iobox._data import Batch
 from keras_iobox._device import converter, flatbuffer
 from keras_iobox._device.aware import unrounded_copy
 from keras_iobox._device.corrections import calibrate
+from keras_iobox._device.tflite_file import File
 
 needs_runtimes = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ("ai_edge_litert", "onnxruntime", "tf2onnx"))),
@@ -34,7 +35,7 @@ def run(path, x):
     (given,), (made,) = interpreter.get_input_details(), interpreter.get_output_details()
     step, zero_point = given["quantization"]
     outputs = []
-    for row in np.clip(np.rint(x / step) + zero_point, -128, 127).astype("int8"):
+    for row in np.clip(np.rint(x / step) + zero_point, -128, 127).astype("int8") if step else x:
         interpreter.set_tensor(given["index"], row[None])
         interpreter.invoke()
         outputs.append(interpreter.get_tensor(made["index"])[0])
@@ -47,7 +48,7 @@ def error(found, expected):
 
 
 def kernels_in(path):
-    file = flatbuffer.File(path.read_bytes())
+    file = File(path.read_bytes())
     dense = (own for own in file.graph.operators if file.kind(own) == "FULLY_CONNECTED")
     tensors = (file.graph.tensors[operator.inputs[1]] for operator in dense)
     return [
@@ -227,15 +228,13 @@ def test_augmentation_is_left_out(images, tmp_path):
 def test_bad_arguments_are_refused(tmp_path):
     x, _ = blobs()
     fixed = keras.Sequential([keras.Input((12,), batch_size=8), layers.Dense(2)])
-    dilated = keras.Sequential(
-        [keras.Input((3, 4, 1)), layers.Conv2DTranspose(2, 2, dilation_rate=2)]
-    )
+    exotic = keras.Sequential([keras.Input((12,)), layers.Dense(2), layers.Lambda(keras.ops.cosh)])
     for model, name, data, message in [
         (mlp(), "model.h5", x, "must end in"),
         (mlp(), "nowhere/model.onnx", x, "does not exist"),
         (mlp(), "model.tflite", None, "needs `data`"),
         (mlp(), "model.tflite", x[:3], "has 3 rows"),
-        (dilated, "model.tflite", x.reshape(-1, 3, 4, 1), "no form of .*Conv2DBackpropInput"),
+        (exotic, "model.tflite", x, "no form of .*Cosh"),
         (fixed, "model.tflite", x, "batches of 8"),
     ]:
         with pytest.raises((ValueError, FileNotFoundError), match=message):
@@ -258,3 +257,33 @@ def test_the_guide_runs(tmp_path, monkeypatch, capsys):
     exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1], {})
     assert capsys.readouterr().out.count("in float: nothing") == 2
     assert (tmp_path / "aware.onnx").stat().st_size > 5760
+
+
+@once
+@needs_runtimes
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_lookup_compares_no_ids_and_still_counts_negative_ones_from_the_end(dtype, tmp_path):
+    stack = [layers.Embedding(9, 4), layers.Flatten(), layers.Dense(3)]
+    model = keras.Sequential([keras.Input((2,), dtype=dtype), *stack])
+    ids = np.random.default_rng(0).integers(9, size=(64, 2), dtype=dtype)
+    iobox.export(iobox.quantize_aware(model, ids, verbose=0), path := tmp_path / "m.tflite")
+    file = File(path.read_bytes())
+    assert not {"LESS", "SELECT", "SELECT_V2"} & set(map(file.kind, file.graph.operators))
+    negative, positive, other = run(path, np.array([[-1, -9], [8, 0], [0, 8]], dtype))
+    assert np.array_equal(negative, positive) and not np.array_equal(positive, other)
+
+
+@once
+@needs_runtimes
+def test_onnx_weights_cannot_saturate_on_a_processor_without_vnni(tmp_path):
+    import onnx
+
+    large = keras.initializers.RandomUniform(0.8, 1)
+    stack = [layers.Conv2D(8, 1, kernel_initializer=large), layers.Flatten(), layers.Dense(2)]
+    model = keras.Sequential([keras.Input((2, 2, 8)), *stack])
+    x = np.random.default_rng(0).random((64, 2, 2, 8), "float32")
+    iobox.export(aware := iobox.quantize_aware(model, x, verbose=0), path := tmp_path / "m.onnx")
+    assert error(run(path, x), predict(aware, x)) < 0.05
+    # Other processors run either form rightly, so the file itself is checked too.
+    tensors = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
+    assert [own.dtype for own in tensors if own.size == 64] == [np.uint8, np.uint8]
