@@ -31,6 +31,8 @@ LARGE_MODEL = 10**6
 
 # A run aims at this share of its size, since the file's size is known only roughly beforehand.
 _AIM = 0.997
+# A longer run takes up this share of the bytes that the runs before it left unused.
+_REGAINED_SHARE = 0.8
 # Bits for each weight. Fewer leave nothing of the kernels, and more gain nothing.
 _FEWEST_BITS, _MOST_BITS = 0.005, 5
 
@@ -46,8 +48,10 @@ _TEACHER_SHARE = 0.25
 _SHARE_OF_GAIN = 0.4
 # At this factor on the usual rate or less, a run moves too few weights to another level.
 _TOO_LOW_FOR_GRIDS = 1 / 8
-# A model overfits if its validation loss is this many times its training loss.
-_OVERFITTING = 2
+# A model overfits if its validation loss is this many times its training loss. From that many on,
+# it would in a run ten times as long.
+_OVERFITTING, _BEGINS_TO_OVERFIT = 2, 1.4
+_TINY_LOSS = 1e-30
 # A run of this many steps thins out a wide model by itself, so a narrower one does worse. It also
 # does better at the gentler rate, which a shorter run only may.
 _MANY_STEPS, _GENTLER = 3000, 0.5
@@ -114,7 +118,10 @@ class FineTuner:
         self._starts: dict[int, _Start] = {}
         # The bytes by which earlier runs overshot, which later ones leave free.
         self._overshoot = 0.0
-        self._overfits = self.has_few_rows
+        # The fewest bytes that a run has left unused.
+        self._unused = math.inf
+        # The most that a run's validation loss has been, over its training loss.
+        self._loss_ratio = 0.0
 
     def size_beside_kernels(self, index: int) -> float:
         return self._start(index).size_beside_kernels
@@ -140,10 +147,13 @@ class FineTuner:
         changes: list[dict[str, Any]] = []
         if self._training.learning_rate is None and not self.has_many_steps:
             changes.append({"rate_factor": _GENTLER})
-        has_floats = any(a.dtype.kind == "f" for a in self._inputs)
-        if self._overfits and has_floats and trains_plainly(model):
+        if (self.has_few_rows or self._loss_ratio > _OVERFITTING) and self._can_augment():
             changes.append({"augment": True})
         return changes
+
+    def _can_augment(self) -> bool:
+        has_floats = any(a.dtype.kind == "f" for a in self._inputs)
+        return has_floats and trains_plainly(self._widths.model)
 
     def longer(self, index: int, settings: Settings) -> Settings | None:
         """None if the user has set the epochs, or if such a run would take long."""
@@ -157,12 +167,17 @@ class FineTuner:
         if factor < _LONGER:
             return None
         self._trials.progress.expect(1, factor * self._training.epochs)
+        if self.has_many_steps and self._loss_ratio > _BEGINS_TO_OVERFIT and self._can_augment():
+            # The gentler rate guards against overfitting too, and both together underfit.
+            return Settings(augment=True, epochs_factor=factor)
         return settings._replace(epochs_factor=factor)
 
     def tune(self, index: int, size: float, settings: Settings) -> Trial | None:
         """None if `size` leaves nothing for the kernels at that width, or if training diverges."""
         start = self._start(index)
         kernel_bytes = _AIM * size - start.size_beside_kernels - self._overshoot
+        if settings.epochs_factor > 1 and 0 < self._unused < size:
+            kernel_bytes += _REGAINED_SHARE * self._unused
         entropy = 8 * kernel_bytes / self._target.bits_per_entropy_bit
         bits = min(entropy / start.weight_count, _MOST_BITS)
         if bits < _FEWEST_BITS:
@@ -177,7 +192,8 @@ class FineTuner:
             return None
         model = narrow_copy(model)  # Training leaves units whose weights are all zero.
         trial = self._trials.add(FINE_TUNED, model, file=self._round_vectors(model, size, bits))
-        self._overfits |= trial.assessment.metrics.get("loss", 0) > _OVERFITTING * abs(loss)
+        ratio = trial.assessment.metrics.get("loss", 0) / (abs(loss) or _TINY_LOSS)
+        self._loss_ratio = max(self._loss_ratio, ratio)
         return trial
 
     def retrain(self, model: keras.Model, rate: float) -> bool:
@@ -215,6 +231,7 @@ class FineTuner:
         multiplier = self._vector_error / max(rounder.count, 1)
         rounder.round(multiplier)
         file = self._trials.write(model)
+        self._unused = min(self._unused, _AIM * size - file.costs.bytes)
         if file.costs.bytes > size and bits < _MOST_BITS:
             self._overshoot += file.costs.bytes - _AIM * size
         for factor in _COARSER_VECTORS:

@@ -56,7 +56,7 @@ def search(
             retrain = functools.partial(tuner.retrain, rate=tuner.float_rate(first))
             RetrainingSearch(retrain, data, calibration, trials, rounding.error).run(widths)
         elif isinstance(budget, SizeBudget):
-            search_widths(tuner, widths, budget)
+            search_widths(tuner, widths, budget, rounded)
         else:
             search_sizes(tuner, widths, rounded)
         if _is_out_of_reach(trials.best, rounded, isinstance(budget, SizeBudget)):

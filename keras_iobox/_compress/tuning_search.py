@@ -28,8 +28,11 @@ _CLOSE_SIZES = 0.93
 _NEAREST_SHARE, _FARTHEST_SHARE = 0.3, 0.7
 
 
-def search_widths(tuner: FineTuner, widths: Widths, budget: SizeBudget) -> None:
-    """At the budget's size: a wide model picks the settings, then a narrower one has a try."""
+def search_widths(tuner: FineTuner, widths: Widths, budget: SizeBudget, rounded: Trial) -> None:
+    """At the budget's size: a wide model picks the settings, then a narrower one has a try.
+
+    `rounded` is the best model that had no training.
+    """
     size = budget.max_bytes
 
     def width_for(bits_per_weight: float) -> int:
@@ -48,7 +51,9 @@ def search_widths(tuner: FineTuner, widths: Widths, budget: SizeBudget) -> None:
     if other is not None and (best is None or budget.rank(other) < budget.rank(best)):
         index, best = wide, other
     has_lost = best is not None and best.worst.spent > _WORTH_MORE_TIME
-    if has_lost and (longer := tuner.longer(index, settings)):
+    # A short run can match an original that was not fully trained, and still be far from its best.
+    is_tight = best is not None and tuner.has_many_steps and rounded.worst.spent > 1
+    if (has_lost or is_tight) and (longer := tuner.longer(index, settings)):
         tuner.tune(index, size, longer)
 
 

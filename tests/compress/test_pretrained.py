@@ -105,7 +105,7 @@ def test_a_run_of_many_steps_starts_gently_and_may_go_on_longer(
     def fit(tuner, model, peak, epochs, stage, augment):
         runs.append((peak, epochs))
 
-    def search(tuner, widths, budget):
+    def search(tuner, widths, budget, rounded):
         settings, _ = tuning_search._best_settings(tuner, 0, 900, None)
         tuner.tune(0, 900, tuner.longer(0, settings))
 
@@ -119,6 +119,33 @@ def test_a_run_of_many_steps_starts_gently_and_may_go_on_longer(
     compress(trained(), max_bytes=900, epochs=None)
     assert runs[:-1] == [(rate, 2) for rate in rates]
     assert runs[-1][1] == last_epochs
+
+
+@once
+@pytest.mark.parametrize(("training_loss", "augments"), [(1e-6, True), (1e3, False)])
+def test_the_longest_run_takes_up_unused_bytes_and_is_augmented_if_it_would_overfit(
+    training_loss, augments, monkeypatch
+):
+    def fit(tuner, model, peak, epochs, stage, augment):
+        runs.append((stage.bits_per_weight, peak, augment))
+        for variable in model.trainable_weights:  # Far fewer bytes than it may take.
+            variable.assign(np.where(array(variable) > 0.4, 0.5, 0))
+        return training_loss
+
+    def search(tuner, widths, budget, rounded):
+        tuner.tune(0, 600, settings := tuner.first_settings())
+        tuner.tune(0, 600, tuner.longer(0, settings))
+
+    runs, searching = [], sys.modules["keras_iobox._compress.search"]
+    monkeypatch.setattr(fine_tuning, "_MANY_STEPS", 1)
+    monkeypatch.setattr(fine_tuning.FineTuner, "_peak", lambda *_: 2)
+    monkeypatch.setattr(fine_tuning.FineTuner, "_fit", fit)
+    monkeypatch.setattr(searching, "search_widths", search)
+    monkeypatch.setattr(searching, "_is_out_of_reach", lambda *_: True)
+    compress(trained(), max_bytes=600, epochs=None)
+    (first_bits, *first), (last_bits, *last) = runs
+    assert first == [1, False] and last == [2 if augments else 1, augments]
+    assert last_bits > 1.1 * first_bits
 
 
 @once

@@ -62,22 +62,33 @@ class Tuner:
 
 @pytest.mark.parametrize("rate", [1, 0.5])
 def test_each_change_is_tried_at_a_width_with_room_and_the_best_at_a_narrower_one(rate):
-    search_widths(tuner := Tuner(Settings(rate)), Widths(range(5)), SizeBudget(100))
+    search_widths(
+        tuner := Tuner(Settings(rate)), Widths(range(5)), SizeBudget(100), trial(100, 0.5, True)
+    )
     wide = [(1, 100, own) for own in (Settings(), Settings(0.5), Settings(rate, True))]
     assert tuner.runs == [*wide, (3, 100, Settings(rate))]
 
 
 def test_long_runs_try_no_narrower_model():
     (tuner := Tuner(Settings())).has_many_steps = True
-    search_widths(tuner, Widths(range(5)), SizeBudget(100))
+    search_widths(tuner, Widths(range(5)), SizeBudget(100), trial(100, 0.5, True))
     assert {index for index, _, _ in tuner.runs} == {1}
 
 
 @pytest.mark.parametrize(("size", "epochs_factor"), [(100, 4), (1000, 1)])
 def test_a_model_that_has_lost_much_gets_a_longer_run(size, epochs_factor):
     tuner = Tuner(Settings(1, True), may_train_longer=True)
-    search_widths(tuner, Widths(range(5)), SizeBudget(size))
+    search_widths(tuner, Widths(range(5)), SizeBudget(size), trial(100, 0.5, True))
     assert tuner.runs[-1][2] == Settings(1, True, epochs_factor)
+
+
+@pytest.mark.parametrize(("rounding_spent", "epochs_factor"), [(2, 4), (0.5, 1)])
+def test_a_size_that_rounding_cannot_bear_gets_a_longer_run_though_little_is_lost(
+    rounding_spent, epochs_factor
+):
+    (tuner := Tuner(Settings(1, True), may_train_longer=True)).has_many_steps = True
+    search_widths(tuner, Widths(range(5)), SizeBudget(1000), trial(1000, rounding_spent, True))
+    assert tuner.runs[-1][2].epochs_factor == epochs_factor
 
 
 def test_sizes_halve_and_then_close_in_with_the_settings_that_the_first_picked():
