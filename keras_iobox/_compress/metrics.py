@@ -18,6 +18,8 @@ from keras_iobox._pruning.calibration import blaming
 # A standard error comes from the spread between this many batches.
 _VALIDATION_BATCHES, _SIMULATED_BATCHES = 32, 16
 _FEWEST_ROWS_A_BATCH = 4
+# Batches may be up to this factor larger, if the rows then divide evenly.
+_LARGER_BATCHES = 1.3
 # Few rows get new labels up to this many times, which averages out the chance in the labels.
 _MOST_DRAWS = 4
 # A score loses at least about this much of its gain, for each share that the loss loses of its own.
@@ -84,7 +86,11 @@ class Metrics:
         return [name for name, value in self.baselines.items() if math.isfinite(value)]
 
     def _in_batches(self, parts: list[Batch], count: int) -> list[Batch]:
-        size = max(math.ceil(sum(part.size for part in parts) / count), _FEWEST_ROWS_A_BATCH)
+        """About `count` batches; of one size if possible, since each size is compiled anew."""
+        rows = sum(part.size for part in parts)
+        least = max(math.ceil(rows / count), _FEWEST_ROWS_A_BATCH)
+        near = range(least, math.ceil(_LARGER_BATCHES * least))
+        size = next((own for own in near if rows % own == 0), least)
         return interleaved(self._limits.batches(parts, size))
 
     def _simulate(self, parts: list[Batch], heads: dict[int, Head], structure: object) -> None:
