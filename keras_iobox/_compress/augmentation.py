@@ -3,7 +3,7 @@
 import keras
 from keras import ops
 
-from keras_iobox._data import Batch, Replayed, map_arrays, to_numpy, to_tensors
+from keras_iobox._data import Batch, Replayed, is_text, map_arrays, to_numpy, to_tensors
 from keras_iobox._methods.device import Tensor
 
 IMAGE_AXES = 4
@@ -13,9 +13,19 @@ _SHIFT_PARTS = 16
 _SWAPPED_SHARE = 0.05
 
 
+def can_augment(inputs: Tensor) -> bool:
+    """Images, floats and bytes, which are pixels. Other integers may be tokens or their masks."""
+    if inputs is None or is_text(inputs):
+        return False
+    dtype = keras.backend.standardize_dtype(inputs.dtype)
+    return (
+        len(inputs.shape) == IMAGE_AXES or dtype == "uint8" or keras.backend.is_float_dtype(dtype)
+    )
+
+
 def augmented(inputs: Tensor, seed: keras.random.SeedGenerator) -> Tensor:
-    """Images are shifted, and other floats get swap noise, which suits columns of any scale."""
-    if inputs is None or not keras.backend.is_float_dtype(inputs.dtype):
+    """Images are shifted, and other numbers get swap noise, which suits columns of any scale."""
+    if not can_augment(inputs):
         return inputs
     if len(inputs.shape) == IMAGE_AXES:
         return _shifted(inputs, seed)
@@ -24,7 +34,7 @@ def augmented(inputs: Tensor, seed: keras.random.SeedGenerator) -> Tensor:
 
 
 def are_images(batch: Batch) -> bool:
-    return all(a.ndim == IMAGE_AXES and a.dtype.kind == "f" for a in Batch(batch.x).arrays)
+    return all(a.ndim == IMAGE_AXES and can_augment(a) for a in Batch(batch.x).arrays)
 
 
 def with_shifted_copies(batches: list[Batch], copies: int) -> Replayed:

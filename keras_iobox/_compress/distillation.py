@@ -129,9 +129,7 @@ class Teacher:
         self.model = whole_copy(model)
         outputs = Outputs(self.model, batches)
         self.output_names, heads = outputs.names, outputs.heads()
-        are_classes = (isinstance(head, Classes | Flags) for head in heads.values())
-        are_whole_rows = (array.ndim == 2 for array in outputs.arrays[0])
-        self.classifies = bool(heads) and all(are_classes) and all(are_whole_rows)
+        self.classifies = outputs.are_classes()
         gain = 1.0
         if self.has_labels:
             own, constant, _ = outputs.references(batches, heads)

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_iobox._compress.augmentation import IMAGE_AXES
+from keras_iobox._compress.augmentation import are_images, can_augment
 from keras_iobox._compress.data import Data, Training
 from keras_iobox._compress.distillation import Teacher, trains_plainly
 from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.guards import Guard
 from keras_iobox._compress.learning_rate import RateFinder, peak_learning_rate
+from keras_iobox._compress.references import Outputs
 from keras_iobox._compress.rounder import Rounder, vectors
 from keras_iobox._compress.target import File
 from keras_iobox._compress.trainer import Trainer, rate_aware
@@ -110,7 +111,7 @@ class FineTuner:
         self._rate_scale: float | None = None
         model, batches = widths.model, calibration.batches
         self.has_many_steps = self._steps >= _MANY_STEPS
-        self._inputs = Batch(batches[0].x).arrays
+        self._inputs = Batch(batches[0].x)
         self.has_few_rows = model.count_params() > _WEIGHTS_A_ROW * self._rows
         self._teacher = Teacher(model, batches, _TEACHER_SHARE if self.has_few_rows else 0)
         self._trainer = Trainer(model, self._teacher, data, trials.progress)
@@ -152,8 +153,7 @@ class FineTuner:
         return changes
 
     def _can_augment(self) -> bool:
-        has_floats = any(a.dtype.kind == "f" for a in self._inputs)
-        return has_floats and trains_plainly(self._widths.model)
+        return any(map(can_augment, self._inputs.arrays)) and trains_plainly(self._widths.model)
 
     def longer(self, index: int, settings: Settings) -> Settings | None:
         """None if the user has set the epochs, or if such a run would take long."""
@@ -167,7 +167,9 @@ class FineTuner:
         if factor < _LONGER:
             return None
         self._trials.progress.expect(1, factor * self._training.epochs)
-        if self.has_many_steps and self._loss_ratio > _BEGINS_TO_OVERFIT and self._can_augment():
+        would_overfit = self.has_many_steps and self._loss_ratio > _BEGINS_TO_OVERFIT
+        outputs = Outputs(model, self._calibration.batches[:1])
+        if would_overfit and self._can_augment() and outputs.are_classes():
             # The gentler rate guards against overfitting too, and both together underfit.
             return Settings(augment=True, epochs_factor=factor)
         return settings._replace(epochs_factor=factor)
@@ -199,7 +201,7 @@ class FineTuner:
     def retrain(self, model: keras.Model, rate: float) -> bool:
         """In floats. False if training diverges."""
         # A small shift leaves an image's class as it is, so it needs no run to prove its worth.
-        augment = self._teacher.classifies and all(a.ndim == IMAGE_AXES for a in self._inputs)
+        augment = self._teacher.classifies and are_images(self._inputs)
         return self._fit(model, rate, self._training.epochs, None, augment) is not None
 
     def _fit(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_iobox._compress.heads import Head, label_places, output_names, recognise
+from keras_iobox._compress.heads import Classes, Flags, Head, label_places, output_names, recognise
 from keras_iobox._compress.rows import as_number, in_place_of, predict
 from keras_iobox._data import Batch, has_preprocessor, to_numpy, to_tensors
 from keras_iobox._graph.probes import gradient, inference
@@ -65,6 +65,12 @@ class Outputs:
             )
             for index, place in enumerate(label_places(self.batches[0].y, self.names) or [])
         }
+
+    def are_classes(self) -> bool:
+        """Whether each output is the class of a whole row, which a small change leaves as it is."""
+        heads = self.heads().values()
+        are_whole_rows = all(array.ndim == 2 for array in self.arrays[0])
+        return bool(heads) and are_whole_rows and all(isinstance(h, Classes | Flags) for h in heads)
 
     def references(self, batches: list[Batch], heads: dict[int, Head | None]) -> References:
         """For these outputs' own `batches`, or the same with other labels."""

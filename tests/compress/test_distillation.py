@@ -145,3 +145,15 @@ def test_a_model_trains_alone_if_it_has_its_own_loss_or_a_teacher_that_knows_not
         optimizer = keras.optimizers.SGD()
         assert Teacher(model, [Batch(X, labels)]).teaching(model, optimizer) is model
         assert model.optimizer is optimizer
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 1), (100,)])
+def test_pixels_are_augmented_alike_as_bytes_and_as_floats(shape):
+    pixels = np.random.default_rng(0).integers(256, size=(8, *shape), dtype="uint8")
+    seen = []
+    for own in (pixels, pixels.astype("float32")):
+        keras.utils.set_random_seed(0)
+        trainee = augmenting(own)
+        seen.append(keras.ops.convert_to_numpy(trainee(keras.ops.array(own), training=True)))
+    as_bytes, as_floats = seen
+    assert np.array_equal(as_bytes, as_floats) and not np.array_equal(as_bytes, pixels)

@@ -192,9 +192,10 @@ def test_at_a_low_rate_and_few_rows_it_retrains_in_floats_and_then_rounds(budget
         assert started_from[1] < 0.9 * started_from[0]
 
 
-def test_few_images_are_joined_by_shifted_copies_to_narrow_and_round_by():
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_few_images_are_joined_by_shifted_copies_to_narrow_and_round_by(dtype):
     model = keras.Sequential([keras.Input((32, 32, 1)), layers.Conv2D(2, 3)])
-    ramps = np.tile(np.arange(32 * 32, dtype="f").reshape(32, 32, 1), (64, 1, 1, 1))
+    ramps = np.tile(np.arange(32 * 32, dtype=dtype).reshape(32, 32, 1), (64, 1, 1, 1))
     calibration = Calibration(model, ramps, False, np.random.default_rng(0))
     search = retraining_search.RetrainingSearch(
         None, SimpleNamespace(train=ramps), calibration, None, 1
