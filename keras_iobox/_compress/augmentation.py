@@ -18,9 +18,8 @@ def can_augment(inputs: Tensor) -> bool:
     if inputs is None or is_text(inputs):
         return False
     dtype = keras.backend.standardize_dtype(inputs.dtype)
-    return (
-        len(inputs.shape) == IMAGE_AXES or dtype == "uint8" or keras.backend.is_float_dtype(dtype)
-    )
+    is_image = len(inputs.shape) == IMAGE_AXES
+    return is_image or dtype == "uint8" or keras.backend.is_float_dtype(dtype)
 
 
 def augmented(inputs: Tensor, seed: keras.random.SeedGenerator) -> Tensor:

@@ -159,8 +159,8 @@ class FineTuner:
         """None if the user has set the epochs, or if such a run would take long."""
         if not self._training.may_train_longer:
             return None
-        model = self._widths.build(index)
-        uses = multiplications(model, self._calibration.batches[0].x)
+        model, batch = self._widths.build(index), self._calibration.batches[0]
+        uses = multiplications(model, batch.x)
         a_row = sum(uses.get(id(own), 0) * math.prod(own.shape) for own in model.weights)
         affordable = _MOST_MULTIPLY_ADDS / max(a_row * self._rows * self._training.epochs, 1)
         factor = int(min(affordable, _LONGEST if self.has_many_steps else _LONGER))
@@ -168,9 +168,8 @@ class FineTuner:
             return None
         self._trials.progress.expect(1, factor * self._training.epochs)
         would_overfit = self.has_many_steps and self._loss_ratio > _BEGINS_TO_OVERFIT
-        outputs = Outputs(model, self._calibration.batches[:1])
-        if would_overfit and self._can_augment() and outputs.are_classes():
-            # The gentler rate guards against overfitting too, and both together underfit.
+        if would_overfit and self._can_augment() and Outputs(model, [batch]).are_classes():
+            # Augmentation holds back overfitting, so the gentler rate is not needed for that.
             return Settings(augment=True, epochs_factor=factor)
         return settings._replace(epochs_factor=factor)
 
