@@ -129,7 +129,7 @@ class Teacher:
         self.model = whole_copy(model)
         outputs = Outputs(self.model, batches)
         self.output_names, heads = outputs.names, outputs.heads()
-        self.classifies = outputs.are_classes()
+        self.classifies = outputs.are_classes(heads)
         gain = 1.0
         if self.has_labels:
             own, constant, _ = outputs.references(batches, heads)

@@ -168,7 +168,7 @@ class FineTuner:
             return None
         self._trials.progress.expect(1, factor * self._training.epochs)
         would_overfit = self.has_many_steps and self._loss_ratio > _BEGINS_TO_OVERFIT
-        if would_overfit and self._can_augment() and Outputs(model, [batch]).are_classes():
+        if would_overfit and self._can_augment() and _classifies(model, batch):
             # Augmentation holds back overfitting, so the gentler rate is not needed for that.
             return Settings(augment=True, epochs_factor=factor)
         return settings._replace(epochs_factor=factor)
@@ -249,6 +249,11 @@ class FineTuner:
             beside = self._target.size_beside_kernels(model)
             self._starts[index] = _Start(len(weights), rms(weights), beside)
         return self._starts[index]
+
+
+def _classifies(model: keras.Model, batch: Batch) -> bool:
+    outputs = Outputs(model, [batch])
+    return outputs.are_classes(outputs.heads())
 
 
 def _adam(learning_rate: float, steps: int) -> keras.optimizers.Adam:

@@ -66,11 +66,11 @@ class Outputs:
             for index, place in enumerate(label_places(self.batches[0].y, self.names) or [])
         }
 
-    def are_classes(self) -> bool:
+    def are_classes(self, heads: dict[int, Head | None]) -> bool:
         """Whether each output is the class of a whole row, which a small change leaves as it is."""
-        heads = self.heads().values()
+        are_classes = all(isinstance(head, Classes | Flags) for head in heads.values())
         are_whole_rows = all(array.ndim == 2 for array in self.arrays[0])
-        return bool(heads) and are_whole_rows and all(isinstance(h, Classes | Flags) for h in heads)
+        return bool(heads) and are_classes and are_whole_rows
 
     def references(self, batches: list[Batch], heads: dict[int, Head | None]) -> References:
         """For these outputs' own `batches`, or the same with other labels."""
