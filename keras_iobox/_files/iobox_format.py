@@ -21,7 +21,7 @@ from keras_iobox._files.storage import damaged
 from keras_iobox._keras_internals.saving import ASSETS, write_model_folder
 from keras_iobox._methods.entropy import ADAPTIVE_WEIGHTS
 
-MAGIC, VERSION = b"IOBX", 2
+MAGIC, VERSION = b"IOBX", 3
 # Magic, version, checksum of the rest of the file; checksum of the tensors, range coder's words.
 _START, _COUNTS = struct.Struct("<4sBI"), struct.Struct("<II")
 # Common pieces of Keras configs, for deflate to refer to. Part of the format: never edit it.

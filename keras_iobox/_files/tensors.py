@@ -1,18 +1,14 @@
 """One tensor as symbols, in the layout that suits what was done to it. Only bit patterns matter."""
 
 import math
-from collections.abc import Iterable
 
 import numpy as np
 
+from keras_iobox._files import grid
 from keras_iobox._files.bitstream import MOST_SYMBOLS, Reader, Writer
-from keras_iobox._methods.entropy import order_zero_bits
-from keras_iobox._methods.grids import level_bits
 
 _LAYOUTS, _LAYOUTS_OF_VERSION_1 = 6, 5
-_PLAIN, _SPARSE, _TABLE, _GRID, _COLUMN_TABLES, _ROW_GRIDS = range(_LAYOUTS)
-# Part of the format: the most levels that a grid may span, and doublings of a row's step.
-_GRID_LEVELS, _MOST_DOUBLINGS = 2**12, 11
+_PLAIN, _SPARSE, _TABLE, _GRID, _COLUMN_TABLES, _BLOCKS = range(_LAYOUTS)
 
 # The numbers from here on only guide the writer's choice of layout.
 # A mask of the zeros, or a search for repeats, pays only if fewer than this share are the others.
@@ -31,8 +27,6 @@ _SMALLEST_STEP = 1e-30
 _STEP_BITS = 48
 # The leading bits of plain values go through the range coder while they span fewer than this.
 _PLAIN_LEVELS = 2**10
-# Rows get grids of their own if that saves this share of the bits, after this many for each grid.
-_ROW_GRIDS_SAVING, _BITS_A_GRID = 0.03, 256
 
 
 def _pattern_form(dtype: np.dtype, shape: tuple[int, ...]) -> tuple[np.dtype, tuple[int, ...]]:
@@ -62,12 +56,12 @@ def read(reader: Reader, dtype: np.dtype, shape: tuple[int, ...], version: int) 
     if not math.prod(shape):
         return np.empty(shape, dtype)
     layout = reader.choice(_LAYOUTS_OF_VERSION_1 if version == 1 else _LAYOUTS)
-    patterns = _read_patterns(reader, layout, *_pattern_form(dtype, shape))
+    patterns = _read_patterns(reader, layout, *_pattern_form(dtype, shape), version)
     return np.ascontiguousarray(patterns).reshape(-1).view(dtype).reshape(shape)
 
 
 def _read_patterns(
-    reader: Reader, layout: int, dtype: np.dtype, shape: tuple[int, ...]
+    reader: Reader, layout: int, dtype: np.dtype, shape: tuple[int, ...], version: int
 ) -> np.ndarray:
     if layout == _PLAIN:
         return _read_plain(reader, dtype, shape)
@@ -79,16 +73,11 @@ def _read_patterns(
     if layout == _TABLE:
         table = _read_plain(reader, dtype, (reader.number(1, MOST_SYMBOLS),))
         return table.take(reader.symbols(shape))
-    if layout in (_GRID, _ROW_GRIDS):
+    if layout in (_GRID, _BLOCKS):
         step = _read_plain(reader, np.dtype("<u4"), (1,)).view("<f4")
         if layout == _GRID:
-            return _read_grid(reader, step, 0, shape)
-        doublings, patterns = reader.symbols(shape[:1]), np.empty(shape, "<u4")
-        if doublings.max() > _MOST_DOUBLINGS:
-            raise ValueError("a row's step is too wide")
-        for own, rows in zip(*np.unique(doublings, return_counts=True), strict=True):
-            patterns[doublings == own] = _read_grid(reader, step, own, (int(rows), *shape[1:]))
-        return patterns
+            return grid.read_grid(reader, step, shape)
+        return (grid.read_row_grids if version == 2 else grid.read_blocks)(reader, step, shape)
     sizes = reader.symbols(shape[-1:])
     if sizes.sum() > math.prod(shape):
         raise ValueError("a tensor has more shared values than weights")
@@ -112,10 +101,7 @@ def _write_shared(writer: Writer, patterns: np.ndarray) -> bool:
     import pandas as pd
 
     table = pd.unique(patterns.ravel())
-    if (step := _grid_step(table, patterns.size)) is not None:
-        levels = np.empty(patterns.shape, np.int16)
-        np.divide(patterns.view("<f4"), step, out=levels, casting="unsafe")  # It is exact.
-        _write_grid(writer, levels, step)
+    if _write_on_grid(writer, patterns, table):
         return True
     if len(table) - 1 > np.count_nonzero(patterns) / _USES_A_VALUE:
         return False
@@ -133,52 +119,32 @@ def _write_shared(writer: Writer, patterns: np.ndarray) -> bool:
     return True
 
 
-def _write_grid(writer: Writer, levels: np.ndarray, step: np.ndarray) -> None:
-    doublings = _row_doublings(levels)
-    writer.choice(_GRID if doublings is None else _ROW_GRIDS, _LAYOUTS)
+def _write_on_grid(writer: Writer, patterns: np.ndarray, table: np.ndarray) -> bool:
+    """Write the tensor as levels, if its distinct values, `table`, lie on a grid that pays."""
+    if (step := _grid_step(table)) is None:
+        return False
+    levels = np.empty(patterns.shape, np.int16)
+    np.divide(patterns.view("<f4"), step, out=levels, casting="unsafe")  # It is exact.
+    split = grid.best_split(levels)
+    most = min(_LEVELS_A_VALUE * len(table) + _SPARE_LEVELS, _SPARE_LEVELS * levels.size)
+    if split is None and _span(levels) >= most:
+        return False
+    writer.choice(_GRID if split is None else _BLOCKS, _LAYOUTS)
     _write_plain(writer, step.view("<u4"))
-    parts: Iterable[np.ndarray] = [levels]
-    if doublings is not None:
-        writer.symbols(doublings)
-        parts = (levels[doublings == own] >> own for own in np.unique(doublings))
-    for part in parts:
-        lowest = min(int(part.min()), 0)
-        writer.number(-lowest)
-        part -= lowest
-        writer.symbols(part)
+    if split is None:
+        grid.write_grid(writer, levels)
+    else:
+        grid.write_blocks(writer, levels, split)
+    return True
 
 
-def _read_grid(
-    reader: Reader, step: np.ndarray, doublings: int, shape: tuple[int, ...]
-) -> np.ndarray:
-    levels = np.arange(_GRID_LEVELS) - reader.number(most=_GRID_LEVELS)
-    return _multiples(levels << doublings, step).take(reader.symbols(shape))
+def _span(levels: np.ndarray) -> int:
+    return max(int(levels.max()), 0) - min(int(levels.min()), 0)
 
 
-def _row_doublings(levels: np.ndarray) -> np.ndarray | None:
-    """How often each row's step can be doubled. None unless that saves bits."""
-    if levels.ndim != 2:
-        return None
-    ones = np.bitwise_or.reduce(levels, axis=1)
-    doublings = np.frexp(ones & -ones)[1] - 1
-    doublings[ones == 0] = doublings.max()  # Zeros lie on every grid.
-    found, rows = np.unique(doublings, return_counts=True)
-    if len(found) == 1:
-        return None
-    bits = sum(level_bits(levels[doublings == own]) for own in found)
-    bits += order_zero_bits(rows) + _BITS_A_GRID * len(found)
-    pays = bits < (1 - _ROW_GRIDS_SAVING) * level_bits(levels)
-    return doublings if pays else None
-
-
-def _multiples(levels: np.ndarray, step: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return (levels.astype("<f4") * step).view("<u4")
-
-
-def _grid_step(table: np.ndarray, size: int) -> np.ndarray | None:
+def _grid_step(table: np.ndarray) -> np.ndarray | None:
     """The step of which all values are small whole multiples."""
-    if table.itemsize != 4 or len(table) > _GRID_LEVELS:
+    if table.itemsize != 4 or len(table) > grid.GRID_LEVELS:
         return None
     values = table.view("<f4")
     sizes = np.abs(values[values != 0])
@@ -188,11 +154,8 @@ def _grid_step(table: np.ndarray, size: int) -> np.ndarray | None:
     whole = (values.astype(float) / unit).astype(np.int64)
     divisor = int(np.gcd.reduce(whole))
     levels, step = whole // divisor, np.array([divisor * unit], "<f4")
-    span = max(levels.max(), 0) - min(levels.min(), 0)
-    fits = span < min(
-        _GRID_LEVELS, _LEVELS_A_VALUE * len(table) + _SPARE_LEVELS, _SPARE_LEVELS * size
-    )
-    return step if fits and (_multiples(levels, step) == table).all() else None
+    fits = _span(levels) < grid.GRID_LEVELS
+    return step if fits and (grid.multiples(levels, step) == table).all() else None
 
 
 def _write_column_tables(writer: Writer, patterns: np.ndarray, distinct: int) -> bool:

@@ -1,7 +1,8 @@
 """Evenly spaced levels, w = level * step, and the steps that suit a budget of bits."""
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -27,10 +28,10 @@ def rms(values: np.ndarray) -> float:
     return math.sqrt(np.mean(np.square(values), dtype=float))
 
 
-def grid_step(wanted: float, finest: float, widest: float) -> float:
+def grid_step(wanted: float, finest: float, widest: float, bits: int = _STEP_BITS) -> float:
     """The step near `wanted`, within the limits, whose multiples are exact in float32."""
     mantissa, exponent = math.frexp(min(max(wanted, finest), widest))
-    return math.ldexp(round(mantissa * 2**_STEP_BITS), exponent - _STEP_BITS)
+    return math.ldexp(round(mantissa * 2**bits), exponent - bits)
 
 
 def levels_of(latent: np.ndarray) -> np.ndarray:
@@ -48,6 +49,17 @@ def count_levels(levels: np.ndarray) -> np.ndarray:
 def level_bits(levels: np.ndarray) -> float:
     """What the levels cost if each is coded by how common it is."""
     return order_zero_bits(count_levels(levels))
+
+
+def blocks(rows: np.ndarray, columns: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    """The index of each block of a matrix, given a class for each row and for each column."""
+    for row, column in itertools.product(np.unique(rows), np.unique(columns)):
+        yield np.ix_(rows == row, columns == column)
+
+
+def block_bits(levels: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> float:
+    """What the levels cost if each block has a histogram of its own."""
+    return sum(level_bits(levels[block]) for block in blocks(rows, columns))
 
 
 def pieces(values: np.ndarray) -> list[np.ndarray]:

@@ -56,6 +56,7 @@ def test_any_tensor_comes_back_bit_for_bit(dtype):
             np.rint(noise) * 0.375 + 0.0,
             np.rint(noise) * 0.1,
             (np.rint(noise / 9).T * 2.0 ** rng.integers(6, size=shape[:1])).T + 0.0,
+            np.rint(noise / 9) * 2.0 ** rng.integers(4, size=shape[-1:]) + 0.0,
             np.rint(noise / 5) * rng.random(shape[-1:]),
             np.full(shape, 3.0),
             np.zeros(shape),
@@ -90,13 +91,23 @@ def test_dead_rows_and_per_channel_tables_cost_next_to_nothing():
 
 @once
 @pytest.mark.parametrize("adaptive", [True, False])
-def test_rows_with_wider_steps_cost_only_their_own_levels(adaptive):
+@pytest.mark.parametrize("shape", [(600, 400), (3, 200, 400), (600, 8, 50)])
+def test_rows_and_columns_with_wider_steps_cost_only_their_own_levels(shape, adaptive):
     rng = np.random.default_rng(0)
-    levels = rng.integers(-2, 2, (600, 50)).astype("f4")
+    levels = rng.integers(-2, 2, (600, 400)).astype("f4")
     levels[::50] = 0
-    steps = 0.375 * 2 ** rng.integers(4, size=(600, 1)).astype("f4")
-    # Two bits for each weight, and two for each row's step.
-    assert coded(levels * steps + 0, adaptive) < (levels.size * 2 + 600 * 2) / 8 + 50
+    steps = 0.375 * 2 ** (rng.integers(4, size=(600, 1)) + rng.integers(2, size=400)).astype("f4")
+    # Two bits for each weight, and for each row's and column's step.
+    size = coded((levels * steps + 0).reshape(shape), adaptive)
+    assert size < (levels.size + 1000) * 2 / 8 + 200
+
+
+@once
+def test_a_far_outlier_does_not_cost_a_tensor_its_blocks():
+    rng = np.random.default_rng(0)
+    levels = rng.integers(-2, 2, (300, 400)) << rng.integers(4, size=400)
+    levels[0, 0] = 2000
+    assert coded(levels.astype("f4"), adaptive=False) < 1.1 * levels.size * 2 / 8
 
 
 @once
@@ -171,6 +182,12 @@ def test_a_file_of_version_2_opens_whole(either_coder):
     assert zlib.crc32(table.tobytes()) == 0xF3211395
 
 
+def test_a_file_of_version_3_opens_whole(either_coder):
+    """It holds the layout of blocks."""
+    (kernel,) = iobox.load_compact(GOLDEN.with_name("version3.iobox")).get_weights()
+    assert zlib.crc32(kernel.tobytes()) == 0x9AAC4E1F
+
+
 @once
 def test_the_python_coder_writes_the_words_of_version_1(monkeypatch):
     encoder = python_coder.Encoder()
@@ -230,8 +247,8 @@ def test_seeded_damage_is_always_refused(tmp_path):
         for damaged in (bytes(flipped), content[:position], content + content[position:]):
             with pytest.raises(ValueError, match=r"damaged|not an \.iobox file"):
                 load(damaged, tmp_path)
-    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
-        load(content[:4] + b"\x03" + content[5:], tmp_path)
+    with pytest.raises(ValueError, match=r"version 4.*upgrade"):
+        load(content[:4] + b"\x04" + content[5:], tmp_path)
 
 
 @once
