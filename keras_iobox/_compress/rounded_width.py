@@ -62,7 +62,8 @@ class RoundedWidth:
             if self._rounder is None:
                 model = self._model = self._widths.build(self.index)
                 variables = usable_kernels(model), vectors(model)
-                self._rounder = Rounder(model, *variables, self._calibration, self._widths.model)
+                source, many_steps = self._widths.model, self._trials.target.codes_blocks
+                self._rounder = Rounder(model, *variables, self._calibration, source, many_steps)
             self._bits, self._error = self._rounder.round(error / self._rounder.count), error
         return self._model
 

@@ -1,6 +1,5 @@
 """Rounding a model's weights with no training, guided by calibration data."""
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,31 +9,27 @@ import keras
 import numpy as np
 from keras import layers
 
+from keras_iobox._compress import grams
 from keras_iobox._compress.lookups import count_lookups
-from keras_iobox._data import to_numpy, to_tensors
-from keras_iobox._graph.geometry import Geometry, describe, is_lookup_table, is_stock
+from keras_iobox._data import to_numpy
+from keras_iobox._graph.geometry import is_lookup_table
 from keras_iobox._graph.layers import Kernel, own_weights, parts
 from keras_iobox._graph.layers import kernels as all_kernels
 from keras_iobox._graph.memory import free_memory
-from keras_iobox._graph.probes import inference, on_input, together
-from keras_iobox._graph.running import sparing_memory
 from keras_iobox._methods import rounding
 from keras_iobox._methods.grids import level_bits
 from keras_iobox._methods.least_squares import Moments
-from keras_iobox._methods.table_rounding import round_table, row_curvatures
+from keras_iobox._methods.matrix_rounding import round_matrix
+from keras_iobox._methods.table_rounding import expected_counts, round_table, row_curvatures
 from keras_iobox._projections.constraints import assign_tied, can_be_tied
 from keras_iobox._pruning.calibration import Calibration
 from keras_iobox._pruning.curvature import random_gradients
 
 # A step depends on the mean curvature of a whole tensor, so a few random projections suffice.
 _DRAWS = 6
-# A gradient holds the activations of all layers, so it takes one of this many parts of a batch.
-_PARTS_OF_A_BATCH = 4
 # Of the mean diagonal. Gradients miss some directions, which must not get large errors; and many,
 # if they come from under that many rows for each column.
 _TABLE_DAMPING, _DAMPING_FOR_FEW_ROWS, _FEW_ROWS_A_COLUMN = 0.03, 0.1, 8
-_WIDEST_GRAM = 8192  # 256 MB in float32.
-_GRAM_ROWS = 2 * _WIDEST_GRAM  # Enough for the widest to have full rank.
 # The coarsest steps, in units of the weights' rms, however flat the outputs seemed.
 _WIDEST_KERNEL_STEP, _WIDEST_VECTOR_STEP = 8, 2
 
@@ -62,6 +57,7 @@ class Rounder:
     """Measures once how much each weight matters, then rounds `model` in place, again and again.
 
     If `model` is a copy of `source`, the weights that are still the same take no further memory.
+    With `many_steps`, the rows and columns of large kernels get steps of their own.
     """
 
     def __init__(
@@ -71,17 +67,33 @@ class Rounder:
         vectors: Sequence[keras.Variable],
         calibration: Calibration,
         source: keras.Model | None = None,
+        many_steps: bool = False,
     ) -> None:
         self._model = model
         self._variables = [*(kernel.variable for kernel in kernels), *vectors]
         tables = list(filter(_is_plain_table, kernels))
         self._tables = {id(table.variable) for table in tables}
-        self._lookups = count_lookups(model, tables, calibration)
+        lookups = count_lookups(model, tables, calibration)
+        self._counts = {
+            id(own): expected_counts(to_numpy(own), lookups[id(own)])
+            for own in self._variables
+            if np.any(lookups.get(id(own)))
+        }
         self._kernel_count, calibration = len(kernels), calibration.trimmed
-        self._curvatures, grams = self._measure(model, calibration)
+        self._curvatures, of_tables = self._measure(model, calibration)
+        matrices = [matrix for matrix in map(grams.as_matrix, kernels) if matrix is not None]
+        looked_up = [table for table in tables if id(table.variable) in self._counts]
+        watched = matrices if many_steps else []
+        outlets = grams.output_gradients(model, watched, looked_up, calibration)
+        for key in outlets.keys() & self._tables:
+            # An output head has gradients for all of its rows, and so many more.
+            (seen,) = outlets.pop(key).moments
+            of_tables[key] = max(of_tables[key], seen, key=lambda moments: moments.rows)
+        self._columns = {key: outlets.pop(key).columns() for key in list(outlets)}
         free_memory(model)
-        grams |= _input_grams(model, kernels, calibration)
-        self._grams = {key: gram for key, gram in grams.items() if gram.any()}
+        found = {key: _table_gram(moments) for key, moments in of_tables.items()}
+        found |= grams.input_grams(model, matrices, calibration)
+        self._grams = {key: gram for key, gram in found.items() if gram.any()}
         for gram in self._grams.values():
             gram /= np.diagonal(gram).mean()
         free_memory(model)
@@ -91,7 +103,7 @@ class Rounder:
 
     def _measure(
         self, model: keras.Model, calibration: Calibration
-    ) -> tuple[list[Any], dict[int, np.ndarray]]:
+    ) -> tuple[list[Any], dict[int, Moments]]:
         """The outputs' squared change for a unit squared change of each weight; and tables' Grams.
 
         A kernel's step goes by a mean, so its rows' means do, in far less memory. A table reads no
@@ -109,12 +121,7 @@ class Rounder:
                 used = gradient[squares > 0]
                 used /= np.sqrt(squares[squares > 0, None])
                 moments[key].add(used)
-        grams = {key: own.mean_product() for key, own in moments.items()}
-        for key, gram in grams.items():
-            are_few = moments[key].rows < _FEW_ROWS_A_COLUMN * len(gram)
-            damping = _DAMPING_FOR_FEW_ROWS if are_few else _TABLE_DAMPING
-            gram[np.diag_indices_from(gram)] += damping * np.diagonal(gram).mean()
-        return curvatures, grams
+        return curvatures, moments
 
     def round(self, multiplier: float) -> float:
         """Minimise the outputs' squared error plus the Lagrange `multiplier` times the nats.
@@ -143,10 +150,15 @@ class Rounder:
         if gram is None or not mean:
             levels, step = rounding.round_plainly(values, mean, multiplier, widest)
         elif id(variable) in self._tables:
-            counts = self._lookups.get(id(variable), np.ones(len(values)))
+            counts = self._counts.get(id(variable), np.ones(len(values)))
             by_row = row_curvatures(curvature.ravel(), counts)
             rounded, bits = round_table(values, gram, by_row, multiplier, widest)
             assign_tied(variable, rounded)
+            return bits
+        elif (columns := self._columns.get(id(variable))) is not None:
+            matrix = values.reshape(len(gram), -1)
+            rounded, bits = round_matrix(matrix, gram, columns, multiplier / mean)
+            assign_tied(variable, rounded.reshape(values.shape))
             return bits
         else:
             feedback = rounding.Feedback(values.reshape(len(gram), -1), gram, multiplier / mean)
@@ -155,49 +167,25 @@ class Rounder:
         return level_bits(levels)
 
 
+def _table_gram(moments: Moments) -> np.ndarray:
+    gram = moments.mean_product()
+    are_few = moments.rows < _FEW_ROWS_A_COLUMN * len(gram)
+    damping = _DAMPING_FOR_FEW_ROWS if are_few else _TABLE_DAMPING
+    gram[np.diag_indices_from(gram)] += damping * np.diagonal(gram).mean()
+    return gram
+
+
 def _unrounded(variable: keras.Variable, twin: keras.Variable | None) -> Any:
     values = to_numpy(variable)
     return twin if twin is not None and np.array_equal(to_numpy(twin), values) else values
 
 
 def _draws(calibration: Calibration) -> list[Any]:
-    rows = math.ceil(calibration.limits.batch_size / _PARTS_OF_A_BATCH)
-    batches = calibration.limits.batches(calibration.batches, rows)[:_DRAWS]
-    return [batch.x for batch in batches] * math.ceil(_DRAWS / len(batches))
-
-
-def _input_grams(
-    model: keras.Model, kernels: Sequence[Kernel], calibration: Calibration
-) -> dict[int, np.ndarray]:
-    """The Gram matrix of what each kernel multiplies, by the kernel's id."""
-    matrices = [geometry for geometry in map(_as_matrix, kernels) if geometry is not None]
-    moments: dict[int, Moments] = defaultdict(Moments)
-    most = _GRAM_ROWS // len(calibration.batches) + 1
-
-    def add(geometry: Geometry, seed: int, inputs: Any) -> Any:
-        moments[id(geometry.kernel)].add(geometry.patches(inputs, most, seed))
-        return inputs
-
-    for seed, batch in enumerate(calibration.batches if matrices else ()):
-        taps = (on_input(own.layer, functools.partial(add, own, seed)) for own in matrices)
-        with inference(), sparing_memory(model), together(taps):
-            model(to_tensors(batch.x))
-    # One at a time, since all of them together can take gigabytes.
-    return {key: moments.pop(key).mean_product() for key in list(moments)}
+    batches = grams.gradient_batches(calibration)[:_DRAWS]
+    return batches * math.ceil(_DRAWS / len(batches))
 
 
 def _is_plain_table(kernel: Kernel) -> bool:
     variable = kernel.variable
-    is_matrix = variable.ndim == 2 and 1 < variable.shape[1] <= _WIDEST_GRAM
+    is_matrix = variable.ndim == 2 and 1 < variable.shape[1] <= grams.WIDEST_GRAM
     return is_lookup_table(kernel) and is_matrix and not variable.constraint
-
-
-def _as_matrix(kernel: Kernel) -> Geometry | None:
-    """The kernel's geometry, if its rows can make up for each other's rounding errors."""
-    place, variable = kernel.layer_path, kernel.variable
-    in_a_traced_loop = place.inside(layers.RNN, layers.TimeDistributed)
-    if variable.constraint or in_a_traced_loop or not is_stock(place.layer):
-        return None
-    geometry = describe(place.layer, variable)
-    rows = math.prod(variable.shape) // geometry.output_channels().size
-    return geometry if geometry.is_matrix and 1 < rows <= _WIDEST_GRAM else None

@@ -93,12 +93,14 @@ class Format:
     Attributes:
         is_integer: Whether the file computes in int8, and so may score worse than its model.
         codes_weights: Whether weights with fewer levels take fewer bytes.
+        codes_blocks: Whether a kernel's rows and columns may have steps of their own at no cost.
         bits_per_entropy_bit: What the file takes for each bit that `RateAware` counts.
         notes: What the user must know to read the costs rightly.
     """
 
     is_integer = False
     codes_weights = True
+    codes_blocks = False
     bits_per_entropy_bit = 1
 
     def __init__(self, settings: Target) -> None:
@@ -137,6 +139,7 @@ class CompactFormat(Format):
         super().__init__(settings)
         self._encode = iobox_format.encode if settings.name == "iobox" else keras_format.encode
         self._example = example
+        self.codes_blocks = settings.name == "iobox"
         if settings.name == "keras":  # Deflate sees the four bytes of each float, not its level.
             self.bits_per_entropy_bit = 2
 

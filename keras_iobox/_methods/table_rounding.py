@@ -7,23 +7,45 @@ import math
 
 import numpy as np
 
-from keras_iobox._methods.grids import level_bits
-from keras_iobox._methods.rounding import Feedback, finest_step
+from keras_iobox._methods.grids import grid_step, level_bits, rms
+from keras_iobox._methods.rounding import BALANCE, Feedback, finest_step
 
-# A token's curvature grows with this power of its count, since common words say less than rare
-# ones. A token that the data lacks has that count.
-_COUNT_POWER, _UNSEEN_COUNT = 0.75, 0.3
+# A token's curvature grows with this power of its count, as common words say less than rare ones.
+_COUNT_POWER = 0.75
+# The usual count to expect of a token that the data lacks, and the range of factors on it.
+_UNSEEN_COUNT, _UNSEEN_FACTORS = 0.3, (1 / 8, 6)
+# Counts are predicted up to this, with this ridge, in tables with that many rows for each column.
+_COMMON_COUNT, _RIDGE, _ROWS_A_COLUMN = 3, 3, 8
 # With fewer weights, a step of their own would cost more than it saves.
 _FEWEST_WEIGHTS_A_STEP = 512
+# A table may be most of a file, whose size should not jump with its step.
+_STEP_BITS = 6
+
+
+def expected_counts(table: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The counts of lookups, plus what to expect by chance on new data.
+
+    A row that resembles those in use is likelier to turn up, as "dreadful" is in film reviews and
+    "1873" is not. A ridge regression of the counts on the rows tells which these are.
+    """
+    if counts.all() or len(table) < _ROWS_A_COLUMN * table.shape[1]:
+        return counts + _UNSEEN_COUNT
+    rows = table - table.mean(axis=0)
+    rows /= np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None] + np.finfo("f4").tiny
+    use = np.minimum(counts, _COMMON_COUNT).astype("f4")
+    gram = rows.T @ rows + _RIDGE * np.eye(table.shape[1], dtype="f4")
+    predicted = use.mean() + rows @ np.linalg.solve(gram, (use - use.mean()) @ rows)
+    usual = np.maximum(predicted[counts == 0], 0).mean() or 1.0
+    return counts + _UNSEEN_COUNT * np.clip(predicted / usual, *_UNSEEN_FACTORS)
 
 
 def row_curvatures(measured: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Each row's, from what a few batches have `measured` and the `counts` of many lookups.
+    """Each row's, from what a few batches have `measured` and its `expected_counts`.
 
     What most rows have in common, as they do in an output head, stays. The rest goes by the counts.
     """
     common = min(np.median(measured), measured.mean())
-    shares = (counts + _UNSEEN_COUNT) ** _COUNT_POWER
+    shares = counts**_COUNT_POWER
     return common + (measured.mean() - common) * shares / shares.mean()
 
 
@@ -31,29 +53,28 @@ def round_table(
     table: np.ndarray, gram: np.ndarray, curvatures: np.ndarray, multiplier: float, widest: float
 ) -> tuple[np.ndarray, float]:
     """The rounded table and its bits. An error e in a row costs its curvature times e' gram e."""
-    rounded, steps = np.zeros_like(table), np.zeros((len(table), 1), np.float32)
-    bits, first, finest = 0.0, None, finest_step(table)
-    # The largest group gets just the step that suits it.
-    for rows in sorted(_rows_by_step(curvatures, table.shape[1]), key=len, reverse=True):
-        if not (columns := table[rows].T).any():
-            continue
-        feedback = Feedback(columns, gram, multiplier / float(curvatures[rows].mean()))
-        best = feedback.best_step(widest)
-        first = first or best
-        doublings = max(round(math.log2(best / first)), math.ceil(math.log2(finest / first)))
-        steps[rows] = step = math.ldexp(first, doublings)
-        rounded[rows] = (levels := feedback.levels(step)).T
-        bits += level_bits(levels)
-    rounded *= steps
+    rounded, bits = np.zeros_like(table), 0.0
+    # Half of the rows or more may be alike, so the median one gets just the step that suits it.
+    usual, finest = float(np.median(curvatures)), finest_step(table)
+    stiffness = Feedback(table.T, gram, multiplier=0).stiffness
+    best = math.sqrt(BALANCE * multiplier / usual / stiffness)
+    unit = grid_step(best, finest, widest * rms(table), _STEP_BITS)
+    doublings = np.rint(np.log2(usual / curvatures) / 2).clip(math.ceil(math.log2(finest / unit)))
+    for own, rows in _groups(doublings, table.shape[1]):
+        if (columns := table[rows].T).any():
+            feedback = Feedback(columns, gram, multiplier / float(curvatures[rows].mean()))
+            levels = feedback.levels(step := math.ldexp(unit, own))
+            rounded[rows] = np.multiply(levels.T, step, dtype=np.float32)
+            bits += level_bits(levels)
     return rounded, bits
 
 
-def _rows_by_step(curvatures: np.ndarray, columns: int) -> list[np.ndarray]:
-    """Groups of rows whose best steps lie about a factor of two apart, the finest first."""
-    octaves = np.rint(np.log2(curvatures / curvatures.min()) / 2)
-    groups: list[np.ndarray] = []
-    for octave in np.unique(octaves)[::-1]:
-        rows = np.flatnonzero(octaves == octave)
-        is_too_small = bool(groups) and len(groups[-1]) * columns < _FEWEST_WEIGHTS_A_STEP
-        groups.append(np.append(groups.pop(), rows) if is_too_small else rows)
+def _groups(doublings: np.ndarray, columns: int) -> list[tuple[int, np.ndarray]]:
+    """Each number of doublings and its rows, the finest first. Too few take in the next."""
+    groups: list[tuple[int, np.ndarray]] = []
+    for own in np.unique(doublings):
+        rows = np.flatnonzero(doublings == own)
+        if groups and len(groups[-1][1]) * columns < _FEWEST_WEIGHTS_A_STEP:
+            rows = np.append(groups.pop()[1], rows)
+        groups.append((int(own), rows))
     return groups

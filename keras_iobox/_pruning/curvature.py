@@ -26,11 +26,13 @@ def random_projection(
     reference: list[np.ndarray],
     rng: np.random.Generator,
     log_probabilities: bool = False,
+    gaussian: bool = False,
 ) -> Any:
     """A random sum of the outputs of `run`, each over the spread of its `reference` table.
 
     Probabilities count by their square roots, whose distance is KL divergence to second order.
     That is ruled by the rows on which the model is unsure; with `log_probabilities`, all count.
+    With `gaussian` factors in place of signs, two opposite logits hardly ever cancel.
     """
     total = 0.0
     for output, usual in zip(float_outputs(run()), reference, strict=True):
@@ -41,6 +43,8 @@ def random_projection(
         elif are_probabilities:
             output, usual = keras.ops.sqrt(keras.ops.relu(output) + _ROOT_FLOOR), np.sqrt(usual)
         signs = rng.choice(np.array([-1, 1], np.float32), tuple(output.shape))
+        if gaussian:
+            signs = rng.standard_normal(signs.shape, np.float32)
         scale = spread(usual) * np.sqrt(signs[0].size)
         total += keras.ops.sum(keras.ops.multiply(output, signs)) / float(scale)
     return total

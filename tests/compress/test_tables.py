@@ -9,7 +9,7 @@ from keras import layers
 import keras_iobox as iobox
 from keras_iobox._compress import lookups, rounder
 from keras_iobox._compress.variables import usable_kernels
-from keras_iobox._methods.table_rounding import row_curvatures
+from keras_iobox._methods.table_rounding import expected_counts, row_curvatures
 from keras_iobox._pruning.calibration import Calibration
 
 
@@ -87,8 +87,19 @@ def test_tokens_are_counted_beyond_the_sample_without_running_the_rest_of_the_mo
     assert Spy.rows < 2000
 
 
+def test_an_unseen_row_that_resembles_those_in_use_is_expected_more_often():
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(4000, 8)).astype("f4")
+    is_on_topic = table[:, 0] > 0.5
+    counts = rng.poisson(is_on_topic.astype(float))
+    expected, unseen = expected_counts(table, counts), counts == 0
+    assert expected[unseen & is_on_topic].mean() > 3 * expected[unseen & ~is_on_topic].mean()
+    assert expected[unseen].mean() == pytest.approx(0.3, rel=0.1)
+    assert (expected > counts).all()
+
+
 def test_an_output_head_keeps_its_unseen_rows_as_fine_as_the_others():
-    counts = np.array([0, 0, 0, 1000.0])
+    counts = np.array([0.3, 0.3, 0.3, 1000.0])
     as_head = row_curvatures(np.array([1, 1, 1, 5.0]), counts)
     as_table = row_curvatures(np.array([0, 0, 0, 4.0]), counts)
     assert as_head == pytest.approx([1, 1, 1, 5], abs=0.03)
