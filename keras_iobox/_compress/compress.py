@@ -8,9 +8,8 @@ import numpy as np
 
 from keras_iobox._arguments import check_between, check_choice, check_integer, list_reasons
 from keras_iobox._compress.budgets import Budget, QualityBudget, SizeBudget
-from keras_iobox._compress.data import Data, Training, prepare
+from keras_iobox._compress.data import LARGE_MODEL, Data, Training, prepare
 from keras_iobox._compress.evaluator import Evaluator
-from keras_iobox._compress.fine_tuning import LARGE_MODEL
 from keras_iobox._compress.integer_formats import EthosUFormat, IntegerFormat, check_target
 from keras_iobox._compress.metrics import checked_readings
 from keras_iobox._compress.result import Compression, Original, conclude
@@ -126,9 +125,11 @@ def compress(
     else:
         training = Training(epochs, learning_rate)
 
+    # An integer file takes inputs of one shape.
+    to_score = data.less_padding() if not is_integer and _may_trim(start, calibration) else data
     with scope.as_given(start):
         labelled = _check_labels(start, data, calibration, monitor, training.epochs > 0)
-        evaluator = Evaluator(start, data, labelled, monitor, mode, max_drop)
+        evaluator = Evaluator(start, to_score, labelled, monitor, mode, max_drop)
     file_format: Format
     if is_integer:
         _check_scores_plainly(start, evaluator)
@@ -158,6 +159,14 @@ def _default_epochs(model: keras.Model, data: Data) -> int:
 
 def _few_rows(calibration: Calibration) -> Batch:
     return calibration.limits.batches(calibration.batches[:1], _ROWS_TO_CHECK)[0]
+
+
+def _may_trim(model: keras.Model, calibration: Calibration) -> bool:
+    """Whether padding is nothing to its outputs. A small model runs quicker than it compiles."""
+    if model.count_params() <= LARGE_MODEL or calibration.trimmed is calibration:
+        return False
+    rows = _few_rows(calibration)
+    return all(len(output) == rows.size for output in calibration.outputs([rows]))
 
 
 def _check_model(model: keras.Model) -> None:

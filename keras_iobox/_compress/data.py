@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import keras
@@ -23,8 +23,11 @@ from keras_iobox._data import (
     sample,
     stream,
 )
+from keras_iobox._pruning import padding
 from keras_iobox._pruning.calibration import Limits, blaming, measure_limits
 
+# Beyond this many parameters, a run takes minutes on a CPU.
+LARGE_MODEL = 10**6
 _FIT_OPTIONS = ("batch_size", "steps_per_epoch", "validation_steps", "class_weight")
 # What is held out if there is no `validation_data`. More rows would add only time.
 _VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.2, 10_000
@@ -67,6 +70,17 @@ class Data:
         share = max(rows, 0) / sum(part.size for part in self.validation)
         parts = (part.take(slice(math.ceil(share * part.size))) for part in self.validation)
         return [part for part in parts if part.size]
+
+    def less_padding(self) -> Data:
+        """For a model that ignores it. Rows with a label at each position stay as they are."""
+        parts = [*self.validation, *self.withheld]
+        if not all(map(padding.can_be_trimmed, parts)):
+            return self
+        longest = max(padding.lengths(part).max() for part in parts)
+        validation, withheld = (
+            padding.in_few_lengths(own, longest) for own in (self.validation, self.withheld)
+        )
+        return replace(self, validation=validation, withheld=withheld)
 
     def unseen(self) -> list[Batch]:
         """A sample of inputs that the search does not train on, in one batch for each shape."""

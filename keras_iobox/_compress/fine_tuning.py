@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_iobox._compress.augmentation import are_images, can_augment
-from keras_iobox._compress.data import Data, Training
+from keras_iobox._compress.data import LARGE_MODEL, Data, Training
 from keras_iobox._compress.distillation import Teacher, trains_plainly
 from keras_iobox._compress.evaluator import Trial
 from keras_iobox._compress.guards import Guard
@@ -26,9 +26,6 @@ from keras_iobox._keras_internals.data import declared_output_names
 from keras_iobox._methods.grids import rms
 from keras_iobox._pruning.calibration import Calibration
 from keras_iobox._training.rate_aware import RateAware
-
-# Beyond this many parameters, a run takes minutes on a CPU.
-LARGE_MODEL = 10**6
 
 # A run aims at this share of its size, since the file's size is known only roughly beforehand.
 _AIM = 0.997

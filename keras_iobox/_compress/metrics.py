@@ -2,15 +2,16 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 
 import keras
 import numpy as np
 
-from keras_iobox._compress.data import Data
+from keras_iobox._compress.data import LARGE_MODEL, Data
 from keras_iobox._compress.guards import Guard, default_monitor, direction, metric_guards
 from keras_iobox._compress.heads import Head, Numbers
 from keras_iobox._compress.references import Outputs, outputs_for
-from keras_iobox._compress.rows import Predictor, Reading, Rows, interleaved
+from keras_iobox._compress.rows import Predictor, Reading, RelabelledRows, Rows, interleaved
 from keras_iobox._data import Batch, to_numpy
 from keras_iobox._methods.estimation import Estimate, Measured, combine, measure
 from keras_iobox._pruning.calibration import blaming
@@ -22,6 +23,8 @@ _FEWEST_ROWS_A_BATCH = 4
 _LARGER_BATCHES = 1.3
 # Few rows get new labels up to this many times, which averages out the chance in the labels.
 _MOST_DRAWS = 4
+# A large model with room for only so few rows runs once for that many draws, where it can.
+_FEW_ROWS, _SHARED_DRAWS = 1024, 16
 # A score loses at least about this much of its gain, for each share that the loss loses of its own.
 _SCORE_PER_LOSS = 0.4
 # A drop this many standard errors over its budget needs no second opinion.
@@ -42,7 +45,13 @@ def checked_readings(model: keras.Model, rows: Rows, name: str) -> dict[str, Rea
 class _Comparison:
     """Fixed rows, and what the original scores on them."""
 
-    def __init__(self, model: keras.Model, rows: Rows, readings: dict[str, Reading], draws: int):
+    def __init__(
+        self,
+        model: keras.Model,
+        rows: Rows | RelabelledRows,
+        readings: dict[str, Reading],
+        draws: int,
+    ) -> None:
         self.rows, self.readings, self._draws = rows, readings, draws
         self._penalty = _penalty(model)
 
@@ -112,11 +121,21 @@ class Metrics:
         positions = min(math.prod(outputs.arrays[0][place].shape[1:-1]) for place in heads)
         count = positions * sum(batch.size for batch in batches)
         draws = min(max(2 * self._limits.rows // count - 1, 1), _MOST_DRAWS)
-        pairs = zip(batches, itertools.chain(outputs.arrays, others), strict=True)
+        is_slow = self._model.count_params() > LARGE_MODEL and self._limits.rows <= _FEW_ROWS
+        runs_once = is_slow and outputs.decide_the_scores()
+        draws = _SHARED_DRAWS if runs_once else draws
+        arrays: Iterable[list[np.ndarray]] = itertools.chain(outputs.arrays, others)
+        arrays = list(arrays) if runs_once else arrays
+        pairs = zip(batches, arrays, strict=True)
         by_batch = [[labelled(*pair) for _ in range(draws)] for pair in pairs]
         drawn = [own[draw] for draw in range(draws) for own in by_batch]
-        rows = Rows(drawn)
-        readings = rows.evaluate(self._model)
+        rows: Rows | RelabelledRows
+        if runs_once:
+            rows = RelabelledRows(by_batch, outputs.structure)
+            readings = rows.score(self._model, arrays)
+        else:
+            rows = Rows(drawn)
+            readings = rows.evaluate(self._model)
         if all(math.isfinite(readings[name].value) for name in self._finite_metrics()):
             self._simulated = _Comparison(self._model, rows, readings, draws)
             self._references.append(outputs.references(drawn, self._heads))

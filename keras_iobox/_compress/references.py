@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_iobox._compress.heads import Classes, Flags, Head, label_places, output_names, recognise
-from keras_iobox._compress.rows import as_number, in_place_of, predict
+from keras_iobox._compress.rows import as_number, has_state, in_place_of, predict
 from keras_iobox._data import Batch, has_preprocessor, to_numpy, to_tensors
 from keras_iobox._graph.probes import gradient, inference
 from keras_iobox._pruning.calibration import as_table
@@ -71,6 +71,21 @@ class Outputs:
         are_classes = all(isinstance(head, Classes | Flags) for head in heads.values())
         are_whole_rows = all(array.ndim == 2 for array in self.arrays[0])
         return bool(heads) and are_classes and are_whole_rows
+
+    @property
+    def structure(self) -> Any:
+        return keras.tree.map_structure(lambda _: 0, self._nests[0])
+
+    def decide_the_scores(self) -> bool:
+        """Whether `evaluate` goes by what `predict` gives, with no masks or `add_loss` terms."""
+        model, kind = self._model, type(self._model)
+        steps = ("test_step", "predict_step")
+        if any(getattr(kind, step) is not getattr(keras.Model, step) for step in steps):
+            return False
+        if has_state(model) or any(array.ndim != 2 for array in self.arrays[0]):
+            return False
+        model(to_tensors(self.batches[0].x))
+        return len(model.losses) == sum(w.regularizer is not None for w in model.trainable_weights)
 
     def references(self, batches: list[Batch], heads: dict[int, Head | None]) -> References:
         """For these outputs' own `batches`, or the same with other labels."""

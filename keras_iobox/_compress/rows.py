@@ -1,7 +1,8 @@
 """Running a model on fixed rows, through the `evaluate` and `predict` that its user calls."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -38,19 +39,24 @@ class Predictor:
         """Flat, in the order of the original's."""
         raise NotImplementedError
 
-    def running_logs(self, batches: list[Batch]) -> list[dict[str, Any]]:
-        """What `evaluate` would log after each batch."""
-        model, logs, total, count = self.original, [], 0.0, 0
-        model.reset_metrics()
+    def with_outputs(self, batches: list[Batch]) -> Iterator[tuple[Batch, Any]]:
         for batch in batches:
-            x, y, sample_weight = to_tensors(batch)
-            own = model(x, training=False)  # For its masks and its `add_loss` terms.
-            outputs = in_place_of(own, self.outputs(batch))
-            loss = model.compute_loss(x, y, outputs, sample_weight)
-            total, count = total + batch.size * as_number(loss), count + batch.size
-            metrics = model.compute_metrics(x, y, outputs, sample_weight)
-            logs.append({**metrics, "loss": total / count})
-        return logs
+            # For its masks and its `add_loss` terms.
+            own = self.original(to_tensors(batch.x), training=False)
+            yield batch, in_place_of(own, self.outputs(batch))
+
+
+def _running_logs(model: keras.Model, pairs: Iterable[tuple[Batch, Any]]) -> list[dict[str, Any]]:
+    """What `evaluate` would log after each batch, if the model gave the outputs beside it."""
+    logs, total, count = [], 0.0, 0
+    model.reset_metrics()
+    for batch, outputs in pairs:
+        x, y, sample_weight = to_tensors(batch)
+        loss = model.compute_loss(x, y, outputs, sample_weight)
+        total, count = total + batch.size * as_number(loss), count + batch.size
+        metrics = model.compute_metrics(x, y, outputs, sample_weight)
+        logs.append({**metrics, "loss": total / count})
+    return logs
 
 
 def in_place_of(nest: Any, values: list[Any]) -> Any:
@@ -101,14 +107,8 @@ class Rows:
             self._arguments = {"x": Replayed([for_keras(batch).as_tuple() for batch in batches])}
 
     def evaluate(self, model: keras.Model | Predictor) -> dict[str, Reading]:
-        """Keras gives the running value r_i after n_i rows, so batch i has the value
-
-            (n_i r_i - n_(i-1) r_(i-1)) / (n_i - n_(i-1))
-
-        That is exact for a mean, and right to first order for a metric such as AUC.
-        """
         if isinstance(model, Predictor):
-            logs = model.running_logs(self._batches)
+            logs = _running_logs(model.original, model.with_outputs(self._batches))
             final = logs[-1]
         else:
             record = _RunningLogs()
@@ -118,12 +118,54 @@ class Rows:
                 )
             reset_states(model)
             logs = record.logs
-        readings = {}
-        for name, value in final.items():
-            running = np.array([as_number(found.get(name, value)) for found in logs])
-            totals = np.diff(running * np.cumsum(self.sizes), prepend=0)
-            readings[name] = Reading(as_number(value), totals / self.sizes)
-        return readings
+        return _readings(logs, final, self.sizes)
+
+
+class RelabelledRows:
+    """`Rows` with many draws of labels, for which the model runs only once.
+
+    It must have no masks on its outputs and no `add_loss` terms, as `predict` gives neither.
+    """
+
+    def __init__(self, by_batch: list[list[Batch]], structure: Any) -> None:
+        self._by_batch, self._structure = by_batch, structure
+        self._sizes = np.array([[batch.size for batch in draws] for draws in by_batch])
+        self.sizes = self._sizes.T.ravel()
+
+    def evaluate(self, model: keras.Model | Predictor) -> dict[str, Reading]:
+        outputs = (predict(model, draws[0], draws[0].size) for draws in self._by_batch)
+        return self.score(model.original if isinstance(model, Predictor) else model, outputs)
+
+    def score(self, model: keras.Model, outputs: Iterable[Any]) -> dict[str, Reading]:
+        """From the `outputs` for each batch. In the readings, the batches come draw by draw."""
+
+        def pairs() -> Iterator[tuple[Batch, Any]]:
+            for draws, own in zip(self._by_batch, outputs, strict=True):
+                nest = keras.tree.pack_sequence_as(self._structure, keras.tree.flatten(own))
+                yield from zip(draws, itertools.repeat(to_tensors(nest)))
+
+        logs = _running_logs(model, pairs())
+        return {
+            name: Reading(value, batches.reshape(self._sizes.shape).T.ravel())
+            for name, (value, batches) in _readings(logs, logs[-1], self._sizes.ravel()).items()
+        }
+
+
+def _readings(
+    logs: list[dict[str, Any]], final: dict[str, Any], sizes: np.ndarray
+) -> dict[str, Reading]:
+    """Keras gives the running value r_i after n_i rows, so batch i has the value
+
+        (n_i r_i - n_(i-1) r_(i-1)) / (n_i - n_(i-1))
+
+    That is exact for a mean, and right to first order for a metric such as AUC.
+    """
+    readings = {}
+    for name, value in final.items():
+        running = np.array([as_number(found.get(name, value)) for found in logs])
+        totals = np.diff(running * np.cumsum(sizes), prepend=0)
+        readings[name] = Reading(as_number(value), totals / sizes)
+    return readings
 
 
 def as_number(value: Any) -> float:
