@@ -31,6 +31,8 @@ from keras_iobox._pruning.curvature import random_projection
 
 WIDEST_GRAM = 8192  # 256 MB in float32.
 _INPUT_ROWS = 2 * WIDEST_GRAM  # Enough for the widest to have full rank.
+# Of the mean diagonal, for each input that a sampled row has to cover, up to that many.
+_DAMPING_A_COLUMN, _MOST_COLUMNS_A_ROW = 0.4, 2
 # Gradients are taken until each kernel has this many for each column, or from so many batches.
 _GRADIENTS_A_COLUMN, _MOST_GRADIENT_BATCHES = 8, 20
 # With fewer weights, steps for each row and column cost more than they save.
@@ -66,7 +68,15 @@ def input_grams(
         with inference(), sparing_memory(model), together(taps):
             model(to_tensors(batch.x))
     # One at a time, since all of them together can take gigabytes.
-    return {key: moments.pop(key).mean_product() for key in list(moments)}
+    return {key: _damped(moments.pop(key)) for key in list(moments)}
+
+
+def _damped(moments: Moments) -> np.ndarray:
+    """With few rows for each input, errors that cancel on those would not cancel on others."""
+    gram = moments.mean_product()
+    share = _DAMPING_A_COLUMN * min(len(gram) / moments.rows, _MOST_COLUMNS_A_ROW)
+    gram[np.diag_indices_from(gram)] += share * np.diagonal(gram).mean()
+    return gram
 
 
 def gradient_batches(calibration: Calibration) -> list[Any]:
