@@ -10,11 +10,19 @@ from helpers import BACKEND, assert_same_weights, compiled, mlp, once, predict
 from keras import layers, ops
 
 import keras_iobox as iobox
-from keras_iobox._compress import sources
+from keras_iobox._compress import sources, tuning_search
 from keras_iobox._compress.data import prepare
+from keras_iobox._compress.rounding_search import RoundingSearch
 from keras_iobox._data import concatenate, stream
 
 QUICK = {"epochs": 1, "max_drop": 0.1}
+
+
+@pytest.fixture(autouse=True)
+def short_search(monkeypatch):
+    """A few trials of each kind show that an input is taken; the best size is not at issue."""
+    monkeypatch.setattr(tuning_search, "MOST_SIZES", 2)
+    monkeypatch.setattr(RoundingSearch, "thoroughly", RoundingSearch.roughly)
 
 
 def assert_tuned_and_smaller(result):

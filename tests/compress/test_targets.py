@@ -211,6 +211,7 @@ def test_what_cannot_be_met_or_exported_is_an_error_before_training(monkeypatch,
 
 @once
 @needs_vela
+@pytest.mark.slow
 def test_flash_for_an_npu_is_what_vela_reports(monkeypatch, tmp_path):
     monkeypatch.setattr(device_search, "_ROUNDING_HALVINGS", 4)
     npu = ["--accelerator-config", "ethos-u55-64"]

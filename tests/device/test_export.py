@@ -250,6 +250,7 @@ def test_a_missing_runtime_gives_the_install_command(tmp_path, monkeypatch):
 
 @once
 @needs_runtimes
+@pytest.mark.slow
 def test_the_guide_runs(tmp_path, monkeypatch, capsys):
     """Its block is marked `py`, since the `python` ones also run where no runtime is installed."""
     monkeypatch.chdir(tmp_path)

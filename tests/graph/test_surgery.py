@@ -71,6 +71,7 @@ def test_channels_first():
 
 
 @pytest.mark.parametrize("name", ["MobileNetV2", "ResNet50", "EfficientNetB0", "DenseNet121"])
+@pytest.mark.slow
 def test_keras_applications(name):
     if BACKEND == "jax":
         pytest.skip("JAX compiles each of their hundreds of eager operations")

@@ -25,6 +25,7 @@ def chosen(x, y, count=None, sample_weight=None, **options):
     return list(selector.get_feature_names_out() if names else selector.get_support(indices=True))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learns_checks():
     results = check_estimator(iobox.IOWFISelector(), on_fail=None)
