@@ -59,7 +59,9 @@ def round_table(
     stiffness = Feedback(table.T, gram, multiplier=0).stiffness
     best = math.sqrt(BALANCE * multiplier / usual / stiffness)
     unit = grid_step(best, finest, widest * rms(table), _STEP_BITS)
-    doublings = np.rint(np.log2(usual / curvatures) / 2).clip(math.ceil(math.log2(finest / unit)))
+    # Where the finest grid is too coarse for the usual row, it may be so for the others as well.
+    octaves = np.log2(usual / curvatures) / 2 + min(math.log2(best / finest), 0)
+    doublings = np.rint(octaves).clip(math.ceil(math.log2(finest / unit)))
     for own, rows in _groups(doublings, table.shape[1]):
         if (columns := table[rows].T).any():
             feedback = Feedback(columns, gram, multiplier / float(curvatures[rows].mean()))
@@ -70,11 +72,12 @@ def round_table(
 
 
 def _groups(doublings: np.ndarray, columns: int) -> list[tuple[int, np.ndarray]]:
-    """Each number of doublings and its rows, the finest first. Too few take in the next."""
+    """Each number of doublings and its rows. Small groups share the finest of their steps."""
     groups: list[tuple[int, np.ndarray]] = []
     for own in np.unique(doublings):
         rows = np.flatnonzero(doublings == own)
-        if groups and len(groups[-1][1]) * columns < _FEWEST_WEIGHTS_A_STEP:
-            rows = np.append(groups.pop()[1], rows)
+        if groups and (len(groups[-1][1]) + len(rows)) * columns < _FEWEST_WEIGHTS_A_STEP:
+            own, finer_rows = groups.pop()
+            rows = np.append(finer_rows, rows)
         groups.append((int(own), rows))
     return groups

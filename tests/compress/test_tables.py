@@ -9,7 +9,7 @@ from keras import layers
 import keras_iobox as iobox
 from keras_iobox._compress import lookups, rounder
 from keras_iobox._compress.variables import usable_kernels
-from keras_iobox._methods.table_rounding import expected_counts, row_curvatures
+from keras_iobox._methods.table_rounding import expected_counts, round_table, row_curvatures
 from keras_iobox._pruning.calibration import Calibration
 
 
@@ -96,6 +96,19 @@ def test_an_unseen_row_that_resembles_those_in_use_is_expected_more_often():
     assert expected[unseen & is_on_topic].mean() > 3 * expected[unseen & ~is_on_topic].mean()
     assert expected[unseen].mean() == pytest.approx(0.3, rel=0.1)
     assert (expected > counts).all()
+
+
+def test_a_table_s_size_and_error_fall_smoothly_with_the_multiplier():
+    rng = np.random.default_rng(0)
+    table, curvatures = rng.normal(size=(2000, 16)).astype("f4"), rng.lognormal(sigma=2, size=2000)
+
+    def rounded(multiplier):
+        return round_table(table, np.eye(16, dtype="f4"), curvatures, multiplier, 8)
+
+    bits = [rounded(multiplier)[1] / table.size for multiplier in 0.02 * 1.1 ** np.arange(50)]
+    assert bits[0] > 3 > 1 > bits[-1]
+    assert np.abs(np.diff(bits)).max() < 0.1
+    assert np.abs(rounded(1e-15)[0] - table).max() < np.abs(table).max() / 2000
 
 
 def test_an_output_head_keeps_its_unseen_rows_as_fine_as_the_others():
