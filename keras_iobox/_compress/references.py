@@ -79,8 +79,9 @@ class Outputs:
     def decide_the_scores(self) -> bool:
         """Whether `evaluate` goes by what `predict` gives, with no masks or `add_loss` terms."""
         model, kind = self._model, type(self._model)
-        steps = ("test_step", "predict_step")
-        if any(getattr(kind, step) is not getattr(keras.Model, step) for step in steps):
+        names = ["test_step", "predict_step"]
+        names += [] if has_preprocessor(model) else ["evaluate", "predict"]
+        if any(getattr(kind, name) is not getattr(keras.Model, name) for name in names):
             return False
         if has_state(model) or any(array.ndim != 2 for array in self.arrays[0]):
             return False

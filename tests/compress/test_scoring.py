@@ -42,6 +42,15 @@ def test_a_model_with_add_loss_terms_is_run_for_each_draw():
     assert not may_run_once(activity_regularizer="l2")
 
 
+def test_a_model_with_its_own_predict_is_run_for_each_draw():
+    class Scaled(keras.Sequential):
+        def predict(self, x, **options):
+            return super().predict(x / 255, **options)
+
+    model = Scaled([keras.Input((5,)), layers.Dense(3)])
+    assert not Outputs(model, [Batch(X[:4])]).decide_the_scores()
+
+
 @once
 def test_a_large_model_s_simulated_drop_is_near_the_divergence(monkeypatch):
     monkeypatch.setattr(metrics, "LARGE_MODEL", 0)
