@@ -33,6 +33,9 @@ WIDEST_GRAM = 8192  # 256 MB in float32.
 _INPUT_ROWS = 2 * WIDEST_GRAM  # Enough for the widest to have full rank.
 # Of the mean diagonal, for each input that a sampled row has to cover, up to that many.
 _DAMPING_A_COLUMN, _MOST_COLUMNS_A_ROW = 0.4, 2
+# Of the mean diagonal. Gradients miss some directions, which must not get large errors; and many,
+# if they come from under that many rows for each column.
+_TABLE_DAMPING, _DAMPING_FOR_FEW_ROWS, _FEW_ROWS_A_COLUMN = 0.03, 0.1, 8
 # Gradients are taken until each kernel has this many for each column, or from so many batches.
 _GRADIENTS_A_COLUMN, _MOST_GRADIENT_BATCHES = 8, 20
 # With fewer weights, steps for each row and column cost more than they save.
@@ -68,13 +71,24 @@ def input_grams(
         with inference(), sparing_memory(model), together(taps):
             model(to_tensors(batch.x))
     # One at a time, since all of them together can take gigabytes.
-    return {key: _damped(moments.pop(key)) for key in list(moments)}
+    return {key: _input_gram(moments.pop(key)) for key in list(moments)}
 
 
-def _damped(moments: Moments) -> np.ndarray:
+def _input_gram(moments: Moments) -> np.ndarray:
     """With few rows for each input, errors that cancel on those would not cancel on others."""
     gram = moments.mean_product()
-    share = _DAMPING_A_COLUMN * min(len(gram) / moments.rows, _MOST_COLUMNS_A_ROW)
+    return _damped(gram, _DAMPING_A_COLUMN * min(len(gram) / moments.rows, _MOST_COLUMNS_A_ROW))
+
+
+def table_gram(of_weights: Moments, of_lookups: Moments | None) -> np.ndarray:
+    """From whichever gradients are more. A table that is an output head has one for each row."""
+    moments = of_lookups if of_lookups and of_lookups.rows > of_weights.rows else of_weights
+    gram = moments.mean_product()
+    are_few = moments.rows < _FEW_ROWS_A_COLUMN * len(gram)
+    return _damped(gram, _DAMPING_FOR_FEW_ROWS if are_few else _TABLE_DAMPING)
+
+
+def _damped(gram: np.ndarray, share: float) -> np.ndarray:
     gram[np.diag_indices_from(gram)] += share * np.diagonal(gram).mean()
     return gram
 
@@ -125,22 +139,28 @@ def output_gradients(
     matrices: Sequence[Geometry],
     tables: Sequence[Kernel],
     calibration: Calibration,
-) -> dict[int, Outlet]:
-    """The outlet of each table and large matrix that the model's outputs react to, by its id."""
-    outlets = {id(own.kernel): _matrix_outlet(own) for own in matrices if _is_worth_watching(own)}
-    outlets |= {id(table.variable): _table_outlet(table) for table in tables}
+) -> tuple[dict[int, Columns], dict[int, Moments]]:
+    """By id: how each large matrix's columns make up for each other, and each table's gradients."""
+    large = {id(own.kernel): matrix_outlet(own) for own in matrices if _is_worth_watching(own)}
+    looked_up = {id(table.variable): _table_outlet(table) for table in tables}
+    watch(model, [*large.values(), *looked_up.values()], calibration)
+    columns = {key: outlet.columns() for key, outlet in large.items() if outlet.samples}
+    return columns, {key: outlet.moments[0] for key, outlet in looked_up.items()}
+
+
+def watch(model: keras.Model, outlets: Sequence[Outlet], calibration: Calibration) -> None:
+    """Give the `outlets` the gradients of random sums of the model's outputs."""
     rng = np.random.default_rng(0)
     for inputs in gradient_batches(calibration)[:_MOST_GRADIENT_BATCHES]:
-        if all(outlet.has_enough for outlet in outlets.values()):
+        if all(outlet.has_enough for outlet in outlets):
             break
         run = functools.partial(model, to_tensors(inputs))
         projection = functools.partial(random_projection, log_probabilities=True, gaussian=True)
         objective = functools.partial(projection, run, calibration.reference, rng)
-        found = values_and_gradients([outlet.tap for outlet in outlets.values()], objective)[1]
-        for outlet in outlets.values():
+        found = values_and_gradients([outlet.tap for outlet in outlets], objective)[1]
+        for outlet in outlets:
             for gradient in found.pop(0):
                 outlet.add(to_numpy(gradient))
-    return {key: outlet for key, outlet in outlets.items() if outlet.samples}
 
 
 def _is_worth_watching(matrix: Geometry) -> bool:
@@ -148,7 +168,7 @@ def _is_worth_watching(matrix: Geometry) -> bool:
     return columns_lie_together and math.prod(matrix.kernel.shape) >= _FEWEST_WEIGHTS
 
 
-def _matrix_outlet(matrix: Geometry) -> Outlet:
+def matrix_outlet(matrix: Geometry) -> Outlet:
     tap = functools.partial(on_preactivation, matrix.layer)
     return Outlet(tap, matrix.channel_axis, column_groups(matrix.output_channels().size))
 

@@ -27,9 +27,6 @@ from keras_iobox._pruning.curvature import random_gradients
 
 # A step depends on the mean curvature of a whole tensor, so a few random projections suffice.
 _DRAWS = 6
-# Of the mean diagonal. Gradients miss some directions, which must not get large errors; and many,
-# if they come from under that many rows for each column.
-_TABLE_DAMPING, _DAMPING_FOR_FEW_ROWS, _FEW_ROWS_A_COLUMN = 0.03, 0.1, 8
 # The coarsest steps, in units of the weights' rms, however flat the outputs seemed.
 _WIDEST_KERNEL_STEP, _WIDEST_VECTOR_STEP = 8, 2
 
@@ -81,17 +78,16 @@ class Rounder:
         }
         self._kernel_count, calibration = len(kernels), calibration.trimmed
         self._curvatures, of_tables = self._measure(model, calibration)
-        matrices = [matrix for matrix in map(grams.as_matrix, kernels) if matrix is not None]
-        looked_up = [table for table in tables if id(table.variable) in self._counts]
-        watched = matrices if many_steps else []
-        outlets = grams.output_gradients(model, watched, looked_up, calibration)
-        for key in outlets.keys() & self._tables:
-            # An output head has gradients for all of its rows, and so many more.
-            (seen,) = outlets.pop(key).moments
-            of_tables[key] = max(of_tables[key], seen, key=lambda moments: moments.rows)
-        self._columns = {key: outlets.pop(key).columns() for key in list(outlets)}
+        # The weights that no gradient reaches are rounded plainly, and need no Gram matrix.
+        pairs = zip(kernels, self._curvatures, strict=False)
+        reached = [kernel for kernel, curvature in pairs if curvature.any()]
+        matrices = [matrix for matrix in map(grams.as_matrix, reached) if matrix is not None]
+        looked_up = [kernel for kernel in reached if id(kernel.variable) in self._counts]
+        self._columns, of_lookups = grams.output_gradients(
+            model, matrices if many_steps else [], looked_up, calibration
+        )
         free_memory(model)
-        found = {key: _table_gram(moments) for key, moments in of_tables.items()}
+        found = {key: grams.table_gram(own, of_lookups.get(key)) for key, own in of_tables.items()}
         found |= grams.input_grams(model, matrices, calibration)
         self._grams = {key: gram for key, gram in found.items() if gram.any()}
         for gram in self._grams.values():
@@ -104,7 +100,7 @@ class Rounder:
     def _measure(
         self, model: keras.Model, calibration: Calibration
     ) -> tuple[list[Any], dict[int, Moments]]:
-        """The outputs' squared change for a unit squared change of each weight; and tables' Grams.
+        """The outputs' squared change for a unit squared change of a weight; and tables' moments.
 
         A kernel's step goes by a mean, so its rows' means do, in far less memory. A table reads no
         inputs, so the gradients say how its columns can make up for each other's errors.
@@ -165,14 +161,6 @@ class Rounder:
             levels = feedback.levels(step := feedback.best_step(widest)).reshape(values.shape)
         assign_tied(variable, np.multiply(levels, step, dtype=np.float32, order="C"))
         return level_bits(levels)
-
-
-def _table_gram(moments: Moments) -> np.ndarray:
-    gram = moments.mean_product()
-    are_few = moments.rows < _FEW_ROWS_A_COLUMN * len(gram)
-    damping = _DAMPING_FOR_FEW_ROWS if are_few else _TABLE_DAMPING
-    gram[np.diag_indices_from(gram)] += damping * np.diagonal(gram).mean()
-    return gram
 
 
 def _unrounded(variable: keras.Variable, twin: keras.Variable | None) -> Any:

@@ -8,6 +8,7 @@ from keras import layers
 
 import keras_iobox as iobox
 from keras_iobox._compress import grams
+from keras_iobox._compress.rounder import Rounder
 from keras_iobox._compress.variables import usable_kernels
 from keras_iobox._files import tensors
 from keras_iobox._files.bitstream import Writer
@@ -60,15 +61,14 @@ def test_a_file_takes_the_bits_that_rounding_counted(outlier):
     assert bits < 8 * len(writer.words()) < 1.05 * bits
 
 
-def test_gradients_are_taken_before_the_activation_and_every_example_counts_alike(monkeypatch):
-    monkeypatch.setattr(grams, "_FEWEST_WEIGHTS", 0)
+def test_gradients_are_taken_before_the_activation_and_every_example_counts_alike():
     first, head = layers.Dense(3, "relu", use_bias=False), layers.Dense(1, use_bias=False)
     model = keras.Sequential([keras.Input((3,)), first, head])
     model.set_weights([np.eye(3), np.array([[3.0], [4.0], [100.0]])])
     x = np.tile(np.float32([[1, 1, -1], [-1, -1, 1], [-1, -1, -1]]), (8, 1))
     calibration = Calibration(model, x, False, np.random.default_rng(0))
     matrix = grams.as_matrix(usable_kernels(model)[0])
-    (outlet,) = grams.output_gradients(model, [matrix], [], calibration).values()
+    grams.watch(model, [outlet := grams.matrix_outlet(matrix)], calibration)
     expected = np.array([[0.36, 0.48, 0], [0.48, 0.64, 0], [0, 0, 1]]) / 2
     assert outlet.samples == 16
     np.testing.assert_allclose(outlet.moments[0].mean_product(), expected, atol=1e-6)
@@ -90,3 +90,22 @@ def test_many_steps_give_a_closer_model_in_a_file_of_the_same_size(monkeypatch, 
     with_many = error()
     monkeypatch.setattr(grams, "_FEWEST_WEIGHTS", 10**9)
     assert with_many < 0.7 * error()
+
+
+@once
+def test_errors_are_made_up_for_on_new_rows_too_when_the_sample_is_small(monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1100, 200)).astype("f4")
+    model = keras.Sequential([keras.Input((200,)), layers.Dense(90, use_bias=False)])
+    calibration = Calibration(model, x[:100], False, rng)
+    (weights,) = model.get_weights()
+
+    def error_at_equal_bits():
+        model.set_weights([weights])
+        bits = Rounder(model, usable_kernels(model), [], calibration, many_steps=True).round(1e-8)
+        change = x[100:] @ (model.get_weights()[0] - weights)
+        return np.mean(change**2) * 4 ** (bits / weights.size)
+
+    damped = error_at_equal_bits()
+    monkeypatch.setattr(grams, "_DAMPING_A_COLUMN", 0)
+    assert damped < 0.5 * error_at_equal_bits()
