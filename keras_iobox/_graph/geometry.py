@@ -429,7 +429,7 @@ def _tap_positions(layer: Any, size: tuple[int, ...]) -> np.ndarray:
         taps,
         use_bias=False,
         data_format="channels_last",
-        kernel_initializer=lambda shape, dtype: np.eye(taps, dtype=dtype).reshape(shape),
+        kernel_initializer=lambda shape, dtype: keras.ops.reshape(keras.ops.eye(taps), shape),
         dtype="float32",
         name="taps",
         **settings,
