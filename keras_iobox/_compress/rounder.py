@@ -17,7 +17,7 @@ from keras_iobox._graph.layers import Kernel, own_weights, parts
 from keras_iobox._graph.layers import kernels as all_kernels
 from keras_iobox._graph.memory import free_memory
 from keras_iobox._methods import rounding
-from keras_iobox._methods.grids import level_bits
+from keras_iobox._methods.grids import level_bits, rms
 from keras_iobox._methods.least_squares import Moments
 from keras_iobox._methods.matrix_rounding import round_matrix
 from keras_iobox._methods.table_rounding import expected_counts, round_table, row_curvatures
@@ -95,6 +95,7 @@ class Rounder:
         free_memory(model)
         twins = dict(zip(map(id, model.weights), source.weights if source else (), strict=False))
         self._originals = [_unrounded(own, twins.get(id(own))) for own in self._variables]
+        self._guess_unreached()
         self.count = sum(math.prod(variable.shape) for variable in self._variables)
 
     def _measure(
@@ -118,6 +119,18 @@ class Rounder:
                 used /= np.sqrt(squares[squares > 0, None])
                 moments[key].add(used)
         return curvatures, moments
+
+    def _guess_unreached(self) -> None:
+        """Weights behind a `stop_gradient` still matter. They count as the usual tensor does."""
+        if all(curvature.any() for curvature in self._curvatures):
+            return
+        squares = [rms(to_numpy(values)) ** 2 for values in self._originals]
+        pairs = list(zip(self._curvatures, squares, strict=True))
+        relative = [curvature.mean() * square for curvature, square in pairs if curvature.any()]
+        if relative:
+            for curvature, square in pairs:
+                if square and not curvature.any():
+                    curvature += np.median(relative) / square
 
     def round(self, multiplier: float) -> float:
         """Minimise the outputs' squared error plus the Lagrange `multiplier` times the nats.

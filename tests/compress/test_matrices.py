@@ -109,3 +109,22 @@ def test_errors_are_made_up_for_on_new_rows_too_when_the_sample_is_small(monkeyp
     damped = error_at_equal_bits()
     monkeypatch.setattr(grams, "_DAMPING_A_COLUMN", 0)
     assert damped < 0.5 * error_at_equal_bits()
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+def test_every_kind_of_matrix_gets_steps_of_its_own(policy, monkeypatch):
+    monkeypatch.setattr(grams, "_FEWEST_WEIGHTS", 0)
+    keras.config.set_dtype_policy(policy)
+    tokens, shared = keras.Input((6,), dtype="int32"), layers.Dense(8, "gelu")
+    x = layers.Conv1D(8, 3)(layers.Embedding(20, 8)(tokens))
+    x = shared(shared(x + layers.MultiHeadAttention(2, 4)(x, x)))
+    unreached = keras.ops.stop_gradient(layers.Dense(8)(x))
+    model = keras.Model(tokens, layers.Dense(3, "softmax")(layers.Flatten()(x + unreached)))
+    ids = np.random.default_rng(0).integers(20, size=(64, 6), dtype="i4")
+    calibration = Calibration(model, ids, False, np.random.default_rng(0))
+    before, weights = predict(model, ids), model.get_weights()
+    rounder = Rounder(model, usable_kernels(model), [], calibration, many_steps=True)
+    rounder.round(1e-9)
+    assert len(rounder._columns) == 7
+    assert not np.array_equal(model.get_weights()[1], weights[1])
+    np.testing.assert_allclose(predict(model, ids), before, atol=1e-3)
