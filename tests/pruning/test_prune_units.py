@@ -209,3 +209,17 @@ def test_every_form_of_data_gives_the_same_units(model, weights, form):
     expected = prune(model, fraction=0.5).layers
     model.set_weights(weights)
     assert prune(model, held_as(form), fraction=0.5).layers == expected
+
+
+class Built(keras.Model):
+    """A Functional subclass, whose constructor takes no `inputs` and `outputs`."""
+
+    def __init__(self, **options):
+        x = keras.Input((12,))
+        super().__init__(x, layers.Dense(3)(layers.Dense(8, "relu")(x)), **options)
+
+
+def test_a_functional_subclass_loses_units():
+    small = iobox.prune_units(Built(), X, fraction=0.5, verbose=0)
+    assert small.count_params() == 13 * 4 + 5 * 3
+    assert predict(small, X).shape == (len(X), 3)
