@@ -120,6 +120,7 @@ def rounding_on_stand_ins(monkeypatch, budget, parameters):
     tried, widths = [], Widths([900, 800, 700, 600, 650, 500, 600, 700, 100])
     original = SimpleNamespace(parameters=parameters)
     trials = SimpleNamespace(budget=budget, original=original, add=add, size=size)
+    trials.target = Format(None)
     return huge_rounding_search.rounding_search(widths, None, trials), widths, tried
 
 
