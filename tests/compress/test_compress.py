@@ -111,7 +111,8 @@ def test_among_files_of_one_size_the_most_faithful_is_kept():
     result = compress(model, epochs=0, max_drop=0.2, layers=model.layers[-1])
     passed = result.trials.query("within_budget").sort_values("bytes")
     assert passed["bytes"].iloc[0] < result.bytes <= 1.02 * passed["bytes"].iloc[0]
-    assert result.baseline - result.score < passed["drop"].iloc[0] / 2
+    kept = passed[passed["bytes"] == result.bytes]
+    assert kept["spent"].min() < passed["spent"].iloc[0] / 2
 
 
 @once
